@@ -1,0 +1,83 @@
+"""Chooses the backend for one device's share of a call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from types import ModuleType
+
+import jax
+from jax import Array
+
+from jax_flash import xla
+from jax_flash.core.row_origin import shift_rows
+from jax_flash.problem import Cotangents, Gradients, Inputs, Outputs, Problem, Saved
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["origin"],
+    meta_fields=["platform", "implementation", "differentiated", "reversed"],
+)
+@dataclasses.dataclass(frozen=True)
+class Executor:
+    # "cpu", "cuda", or None for any other.
+    platform: str | None
+    implementation: str | None
+    # The position of this device's first query, if the queries are split.
+    origin: Array | None = None
+    # Whether JAX is differentiating the pass itself, and whether in reverse mode.
+    differentiated: bool = False
+    reversed: bool = False
+
+    def localise(self, problem: Problem, inputs: Inputs) -> tuple[Problem, Inputs]:
+        return (
+            (problem, inputs) if self.origin is None else shift_rows(problem, inputs, self.origin)
+        )
+
+    def forward(self, problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
+        problem, inputs = self.localise(problem, inputs)
+        if kernels := self._kernels(problem, inputs):
+            return kernels.forward(problem, inputs, for_backward)
+        return xla.forward(problem, inputs, for_backward, self._schedule())
+
+    def backward(
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        saved: Saved,
+        cotangents: Cotangents,
+        wanted: tuple[int, ...],
+    ) -> Gradients:
+        problem, inputs = self.localise(problem, inputs)
+        if kernels := self._kernels(problem, inputs):
+            return kernels.backward(problem, inputs, saved, cotangents, wanted)
+        return xla.backward(problem, inputs, saved, cotangents, wanted, self._schedule())
+
+    def _schedule(self) -> xla.Schedule:
+        schedule = xla.CPU if self.platform == "cpu" else xla.ACCELERATOR
+        return dataclasses.replace(schedule, reversible=self.reversed)
+
+    def _kernels(self, problem: Problem, inputs: Inputs) -> ModuleType | None:
+        if self.implementation == "xla" or self.differentiated or self.platform != "cuda":
+            return None
+        # Imported here so that the other platforms need no CUDA package.
+        from jax_flash.cuda import backend
+
+        reason = backend.why_unsupported(problem, inputs)
+        if reason is None:
+            return backend
+        if self.implementation == "cuda":
+            raise ValueError(f'implementation="cuda" cannot run this call: {reason}')
+        _warn_once(reason)
+        return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"jax_flash is using its slower XLA path instead of the CUDA kernels: {reason}. "
+        'Pass implementation="xla" to choose it without this warning.',
+        stacklevel=2,
+    )

@@ -1,0 +1,60 @@
+"""From the normalised output to the arrays that a forward pass returns, and back."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_flash.problem import Inputs, Outputs, Problem, Saved
+from jax_flash.xla.grid import Grid, indices
+from jax_flash.xla.scores import working_dtype
+
+
+def output_grid(inputs: Inputs) -> Grid:
+    rank = inputs.query.ndim
+    rows, features = inputs.query.shape[-3], inputs.value.shape[-1]
+    return Grid(inputs.output_operands, indices(rows, -3, rank), indices(features, -1, rank))
+
+
+def saturation_limit(dtype: np.dtype) -> float | None:
+    return float(jnp.finfo(dtype).max) if dtype.itemsize == 1 else None
+
+
+def apply_epilogue(problem: Problem, inputs: Inputs, exact: Array) -> Array:
+    return exact if problem.epilogue is None else output_grid(inputs).apply(problem.epilogue, exact)
+
+
+def keeps_rounded(problem: Problem, dtype: np.dtype) -> bool:
+    return problem.epilogue is not None or problem.out_dtype != dtype
+
+
+def keeps_remainder(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2
+
+
+def finish(
+    problem: Problem,
+    inputs: Inputs,
+    exact: Array,
+    row_max: Array,
+    row_sum: Array,
+    for_backward: bool,
+) -> Outputs:
+    dtype = inputs.query.dtype
+    out = apply_epilogue(problem, inputs, exact)
+    if (limit := saturation_limit(problem.out_dtype)) is not None:
+        out = jnp.clip(out, -limit, limit)
+    rounded = remainder = None
+    if for_backward and keeps_rounded(problem, dtype):
+        rounded = exact.astype(dtype)
+    if for_backward and keeps_remainder(dtype):
+        # XLA may drop a cast to 16 bits and back, but never this.
+        nearest = lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
+        remainder = (exact - nearest).astype(dtype)
+    return Outputs(out.astype(problem.out_dtype), row_max, row_sum, rounded, remainder)
+
+
+def unrounded(saved: Saved) -> Array:
+    exact = saved.rounded.astype(working_dtype(saved.rounded.dtype))
+    return exact if saved.remainder is None else exact + saved.remainder.astype(exact.dtype)
