@@ -10,11 +10,10 @@ The function takes one point of the grid, `at`, which has these members:
 
 from __future__ import annotations
 
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_flash.ir.expr import COLUMN, ROW, Expr, literal_value, node, walk
+from jax_flash.ir.expr import COLUMN, ROW, Expr, is_float, literal_value, node, walk
 
 _TYPES = {
     "bool": "bool",
@@ -113,12 +112,8 @@ def translate(name: str, expr: Expr) -> str:
     )
 
 
-def _is_float(expr: Expr) -> bool:
-    return bool(jnp.issubdtype(expr.dtype, jnp.floating))
-
-
 def _is_narrow_float(expr: Expr) -> bool:
-    return _is_float(expr) and expr.dtype.itemsize < 4
+    return is_float(expr) and expr.dtype.itemsize < 4
 
 
 def _feeding_steps(root: Expr) -> set[Expr]:
@@ -131,7 +126,7 @@ def _feeding_steps(root: Expr) -> set[Expr]:
     for expr in walk(root):
         if expr.op == "input" or noisy.intersection(expr.args):
             noisy.add(expr)
-        elif not _is_float(expr) or expr.op in ("floor", "ceil", "round", "rem", "sign"):
+        elif not is_float(expr) or expr.op in ("floor", "ceil", "round", "rem", "sign"):
             steps.append(expr)
     return set(walk(*steps))
 
@@ -140,7 +135,7 @@ def _literal(expr: Expr) -> str:
     value, ctype = literal_value(expr), _TYPES[expr.dtype.name]
     if expr.dtype == np.bool_:
         return "true" if value else "false"
-    if not _is_float(expr):
+    if not is_float(expr):
         small = abs(int(value.item())) < 2**31
         return f"static_cast<{ctype}>({value if small else f'{value.item() % 2**64}ull'})"
     number = float(value.item())
@@ -161,7 +156,7 @@ def _code(expr: Expr, args: list[str], precise: bool) -> str:
     if op == "stop_gradient":
         return args[0]
     if op == "convert_element_type":
-        truncates = _is_float(expr.args[0]) and expr.dtype.kind in "iu"
+        truncates = is_float(expr.args[0]) and expr.dtype.kind in "iu"
         return f"{'op::saturate' if truncates else 'static_cast'}<{ctype}>({listed})"
     if op == "bitcast_convert_type":
         return f"op::reinterpret<{ctype}>({listed})"
@@ -173,7 +168,7 @@ def _code(expr: Expr, args: list[str], precise: bool) -> str:
         return "".join(tests) + cases[-1]
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(args)
-    if _is_float(expr) and op not in ("max", "min", "sign"):
+    if is_float(expr) and op not in ("max", "min", "sign"):
         return _float_code(expr, args, precise or ctype == "double")
     return f"op::{_HELPERS[op]}({listed})"
 

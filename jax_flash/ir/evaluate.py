@@ -23,6 +23,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
 }
 _CASTS = ("convert_element_type", "bitcast_convert_type")
+_SUPPLIED = ("input", "row", "column", "read", "lookup")
 
 # Every node that is not a leaf.
 OPERATIONS = frozenset({*_PLAIN, *_CASTS, "round"})
@@ -65,9 +66,6 @@ def evaluate_function(function: Function, leaf: Leaf) -> Array:
     return value(*evaluate(leaves, leaf))
 
 
-_SUPPLIED = ("input", "row", "column", "read", "lookup")
-
-
 def _evaluate(exprs: Sequence[Expr], leaf: Leaf, values: dict[Expr, Array]) -> list[Array]:
     for expr in walk(*exprs):
         if expr in values:
@@ -75,7 +73,7 @@ def _evaluate(exprs: Sequence[Expr], leaf: Leaf, values: dict[Expr, Array]) -> l
         args = [values[arg] for arg in expr.args]
         if expr.op == "literal":
             values[expr] = jnp.asarray(literal_value(expr), expr.dtype)
-        elif expr.op in _SUPPLIED:
+        elif expr.op not in OPERATIONS:
             values[expr] = jnp.asarray(leaf(expr, *args), expr.dtype)
         else:
             values[expr] = apply(expr, *args)

@@ -10,7 +10,8 @@ queries. Columns are keys, or output features in an epilogue. Its leaves are:
     read      the element of an operand at this point of the grid
     lookup    the element of a table operand at a computed int32 index, which is in range
 
-Every other node is named after the `jax.lax` primitive whose semantics it has.
+Every other node is named after the `jax.lax` primitive whose semantics it has. A `tanh` whose
+detail is "coarse" may have a relative error of 2^-11.
 """
 
 from __future__ import annotations
@@ -18,9 +19,10 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -39,7 +41,8 @@ class Expr:
         """Lists each node once, the same in every process."""
         names = {expr: f"%{number}" for number, expr in enumerate(walk(self))}
         return "; ".join(
-            f"{name}:{expr.dtype}={expr.op}[{expr.detail!r}]({','.join(map(names.__getitem__, expr.args))})"
+            f"{name}:{expr.dtype}={expr.op}[{expr.detail!r}]"
+            f"({','.join(map(names.__getitem__, expr.args))})"
             for expr, name in names.items()
         )
 
@@ -67,6 +70,10 @@ def literal_value(expr: Expr) -> np.generic:
     return np.frombuffer(expr.detail, expr.dtype)[0]
 
 
+def is_float(expr: Expr) -> bool:
+    return bool(jnp.issubdtype(expr.dtype, jnp.floating))
+
+
 def read(operand: int, dtype: DTypeLike) -> Expr:
     return node("read", dtype, detail=operand)
 
@@ -75,8 +82,8 @@ def lookup(operand: int, dtype: DTypeLike, index: Expr) -> Expr:
     return node("lookup", dtype, index, detail=operand)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Yields each node once, after its arguments."""
+def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Yields each node once, after its arguments. A node where `stop` holds counts as a leaf."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -86,14 +93,17 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif expr not in seen:
             seen.add(expr)
             stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
+            if stop is None or not stop(expr):
+                stack.extend((arg, False) for arg in reversed(expr.args))
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     rebuilt: dict[Expr, Expr] = {}
     for expr in walk(root):
         args = (rebuilt[arg] for arg in expr.args)
-        rebuilt[expr] = replacements.get(expr) or node(expr.op, expr.dtype, *args, detail=expr.detail)
+        rebuilt[expr] = replacements.get(expr) or node(
+            expr.op, expr.dtype, *args, detail=expr.detail
+        )
     return rebuilt[root]
 
 

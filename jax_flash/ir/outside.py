@@ -1,0 +1,142 @@
+"""Computes the parts of a draft that stay outside the kernel, as arrays on the grid."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_flash.ir.build import EXAMPLE
+from jax_flash.ir.captures import AnyArray, Grid, View
+from jax_flash.ir.evaluate import evaluate
+from jax_flash.ir.expr import COLUMN, ROW, Expr
+from jax_flash.ir.placement import sharded, spec_of
+
+# Up to this length, comparing the index with every position beats a gather and its scatter.
+_SHORT_TABLE = 64
+
+
+@dataclasses.dataclass
+class Outside:
+    grid: Grid
+    arrays: Sequence[AnyArray]
+    # How the grid is split over Explicit axes. Every array made here follows it.
+    mesh: Any
+    spec: tuple[Any, ...]
+
+    def array(self, expr: Expr) -> Array:
+        """The values of an expression, with an axis of one wherever they do not vary."""
+        return self._evaluate(expr, {})
+
+    def table(self, view: View) -> Array:
+        """What a gather reads: the grid's axes, then the flattened rest."""
+        array = jnp.asarray(self.arrays[view.source])
+        first = array.ndim - len(view.axes)
+        axes = (*[EXAMPLE] * first, *view.axes)
+        starts = [axis if isinstance(axis, int) else 0 for axis in axes]
+        sizes = [*array.shape[:first], *map(self._size, view.axes, array.shape[first:])]
+        kept = zip(spec_of(array), axes, sizes, array.shape, strict=True)
+        spec = [
+            split if axis is not None and n == whole else None for split, axis, n, whole in kept
+        ]
+        array = sharded(array, jax.typeof(array).sharding.mesh, spec)
+        array = lax.slice(array, starts, np.add(starts, sizes).tolist())
+
+        moved = [i for i, axis in enumerate(axes) if not isinstance(axis, int)]
+        array = lax.squeeze(array, [i for i in range(array.ndim) if i not in moved])
+        order = (EXAMPLE, *self.grid.axes, None)
+        array = array.transpose(
+            sorted(range(len(moved)), key=lambda i: order.index(axes[moved[i]]))
+        )
+
+        batch = self.grid.batch if EXAMPLE in view.axes else sizes[:first]
+        inner = [
+            math.prod(n for n, axis in zip(sizes, axes, strict=True) if axis is wanted)
+            for wanted in order[1:]
+        ]
+        shape = (*[1] * (len(self.grid.batch) - len(batch)), *batch, *inner)
+        return sharded(array.reshape(shape), self.mesh, (*self.spec, None))
+
+    def table_by_distance(self, expr: Expr) -> Array:
+        """An expression of `column - row`, as a table whose first entry is for 1 - rows."""
+        rows, columns = (max(int(self.grid.extent(index)), 1) for index in (ROW, COLUMN))
+        distance = self._along_last_axis(lax.iota(np.int32, rows + columns - 1) - (rows - 1))
+        indices = {ROW: jnp.maximum(-distance, 0), COLUMN: jnp.maximum(distance, 0)}
+        values = self._evaluate(expr, indices)
+        return jnp.expand_dims(jnp.broadcast_arrays(values, distance)[0], -2)
+
+    def _size(self, axis: Expr | int | None, whole: int) -> int:
+        if axis is None:
+            return whole
+        return 1 if isinstance(axis, int) else int(self.grid.extent(axis))
+
+    def _along_last_axis(self, array: Array) -> Array:
+        return lax.broadcast_to_rank(array, len(self.spec))
+
+    def _evaluate(self, root: Expr, indices: Mapping[Expr, Array]) -> Array:
+        def leaf(expr: Expr, *args: Array) -> Array:
+            if expr.op == "view":
+                return self.table(expr.detail).squeeze(-1)
+            if expr.op == "gather":
+                return _gather(self.table(expr.detail), self._along_last_axis(*args))
+            if expr.op == "call":
+                return _at_each_point(expr.detail.function, *map(self._along_last_axis, args))
+            if expr.op == "custom":
+                return _with_slopes(*jnp.broadcast_arrays(*args))
+            if expr.op == "outside":
+                return args[0]
+            return indices[expr] if expr in indices else self._index(expr)
+
+        return self._along_last_axis(evaluate([root], leaf)[0])
+
+    def _index(self, index: Expr) -> Array:
+        extent = int(self.grid.extent(index))
+        batch = self.grid.batch if index is EXAMPLE else [1] * len(self.grid.batch)
+        shape = (*batch, *(extent if axis is index else 1 for axis in self.grid.axes))
+        # XLA folds work on a constant, whereas an iota costs a kernel; long ones are not worth it.
+        values = (jnp if index in (ROW, COLUMN) else np).arange(extent, dtype=np.int32)
+        return sharded(jnp.asarray(values.reshape(shape)), self.mesh, self.spec)
+
+
+def _gather(table: Array, index: Array) -> Array:
+    if table.shape[-1] > _SHORT_TABLE:
+        return _at_each_point(
+            lambda i, row: lax.dynamic_index_in_dim(row, i, 0, False), index, table
+        )
+    positions = lax.broadcast_to_rank(lax.iota(np.int32, table.shape[-1]), table.ndim)
+    picked = jnp.where(index[..., None] == positions, table, jnp.zeros((), table.dtype))
+    return picked.any(-1) if table.dtype == bool else picked.sum(-1, table.dtype)
+
+
+def _at_each_point(function: Callable[..., Array], *args: Array) -> Array:
+    """Maps a function over the axes of the first argument, broadcasting the arguments."""
+
+    def over(axes: int, *args: Array) -> Array:
+        if not axes:
+            return function(*args)
+        mapped = [None if arg.shape[0] == 1 else 0 for arg in args]
+        args = tuple(arg.squeeze(0) if arg.shape[0] == 1 else arg for arg in args)
+        if 0 not in mapped:
+            return over(axes - 1, *args)[None]
+        return jax.vmap(lambda *inner: over(axes - 1, *inner), mapped)(*args)
+
+    return over(args[0].ndim, *args)
+
+
+@jax.custom_jvp
+def _with_slopes(value: Array, *arguments_and_slopes: Array) -> Array:
+    return value
+
+
+@_with_slopes.defjvp
+def _with_slopes_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    value = _with_slopes(*primals)
+    pairs = zip(tangents[1::2], primals[2::2], strict=True)
+    terms = [(tangent * slope).astype(value.dtype) for tangent, slope in pairs]
+    return value, sum(terms, jnp.zeros_like(value))
