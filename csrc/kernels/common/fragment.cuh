@@ -1,0 +1,112 @@
+// A warp's 16 rows of a matrix product, spread over its registers, and how they are written out.
+#pragma once
+
+namespace jax_flash {
+
+// Element i of a thread lies at (lane_row() + 8 * half_of(i), lane_column() + offset_of(i)).
+// The four threads of a quad share their two rows.
+inline u32 lane_row() { return threadIdx.x % 32 / 4; }
+inline u32 lane_column() { return threadIdx.x % 4 * 2; }
+constexpr int half_of(int i) { return i / 2 % 2; }
+constexpr int offset_of(int i) { return i / 4 * 8 + i % 2; }
+
+inline float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+template <int N>
+inline void clear(float (&x)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) x[i] = 0;
+}
+
+template <int N>
+inline void scale_rows(float (&x)[N], const float (&factors)[2]) {
+  UNROLL for (int i = 0; i < N; ++i) x[i] *= factors[half_of(i)];
+}
+
+// Rounds a product so that it can be the left operand of the next.
+template <int N>
+inline void round_to_operand(const float (&x)[2 * N], u32 (&operand)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) operand[i] = Element::pack(x[2 * i], x[2 * i + 1]);
+}
+
+// Stores four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
+inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(u32(__cvta_generic_to_shared(row))), "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// Where a warp's rows go, and how many rows and columns exist from there on.
+struct Window {
+  i64 offset, row_stride;
+  int rows, columns;
+};
+
+// An array of (example, position, head, feature). Features come in multiples of 8.
+struct Sequences {
+  int length, heads, features;
+
+  Window window(int example, int position, int head, int feature = 0) const {
+    const i64 stride = i64{heads} * features;
+    return {(i64{example} * length + position) * stride + head * features + feature, stride,
+            length - position, features - feature};
+  }
+};
+
+// A warp's own shared memory, through which 16-bit rows become whole 128-byte lines.
+struct alignas(128) Transposer {
+  uint4 pieces[8][8];
+  uint4& at(u32 row, u32 piece) { return pieces[row][piece ^ row]; }
+};
+
+// Writes `pair(i)`, the packed elements i and i + 1, for a fragment of N elements.
+template <class Format, int N, class Pair>
+inline void store_pairs(void* array, const Window& to, Transposer& transposer, Pair pair) {
+  auto* const origin = static_cast<typename Format::Bits*>(array) + to.offset;
+  if constexpr (sizeof(*origin) != 2) {
+    UNROLL for (int i = 0; i < N; i += 2) {
+      const int row = lane_row() + 8 * half_of(i), column = lane_column() + offset_of(i);
+      const auto packed = pair(i);
+      if (row < to.rows && column < to.columns) {
+        *reinterpret_cast<decltype(pair(i))*>(origin + row * to.row_stride + column) = packed;
+      }
+    }
+  } else {
+    const int line = lane() / 8, piece = lane() % 8, columns = min(to.columns, 2 * N);
+    UNROLL for (int first = 0; first < N; first += 32) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const auto matrix = [&](int j) { return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0; };
+        __syncwarp();
+        UNROLL for (int j = 0; j < 8 && first + 4 * j < N; j += 4) {
+          store_matrices(&transposer.at(lane() % 8, j + lane() / 8), matrix(j), matrix(j + 1),
+                         matrix(j + 2), matrix(j + 3));
+        }
+        __syncwarp();
+        UNROLL for (int j = 0; j < 8; j += 4) {
+          const int row = 8 * half + j + line, column = 2 * first + 8 * piece;
+          const uint4 bytes = transposer.at(j + line, piece);
+          if (row < to.rows && column < columns) {
+            *reinterpret_cast<uint4*>(origin + row * to.row_stride + column) = bytes;
+          }
+        }
+      }
+    }
+  }
+}
+
+template <class Format, int N>
+inline void store_scaled(void* array, const Window& to, Transposer& transposer,
+                         const float (&x)[N], float factor) {
+  store_pairs<Format, N>(array, to, transposer,
+                         [&](int i) { return Format::pack(x[i] * factor, x[i + 1] * factor); });
+}
+
+}  // namespace jax_flash

@@ -1,0 +1,91 @@
+// Prepares the backward pass: each query's `RowTerms`, and the zeros that later kernels start from.
+#pragma once
+
+#include "common/score_gradients.cuh"
+
+namespace jax_flash {
+
+struct Params {
+  const uint4 *rounded, *remainder, *out_cotangent;
+  const float *row_max, *denominator, *residual_cotangent;
+  RowTerms* terms;
+  float* row_term;
+  uint4* query_gradient;
+  u32* counters;
+  i64 counter_count;
+  int rows, padded_rows, heads;
+  int key_pieces, value_pieces;  // 16-byte pieces in a head
+  float scale;
+};
+
+inline constexpr int kLanesPerRow = kValueDim > 32 ? 8 : 4;
+inline constexpr int kRowsPerPass = kThreads / kLanesPerRow;
+
+inline float dot_pieces(const uint4& rounded, const uint4& remainder, const uint4& cotangent) {
+  float sum = 0;
+  const auto add = [&](u32 high, u32 low, u32 other) {
+    UNROLL for (int shift = 0; shift < 32; shift += 16) {
+      const float exact = Element::widen(high >> shift) + Element::widen(low >> shift);
+      sum = fmaf(exact, Element::widen(other >> shift), sum);
+    }
+  };
+  add(rounded.x, remainder.x, cotangent.x);
+  add(rounded.y, remainder.y, cotangent.y);
+  add(rounded.z, remainder.z, cotangent.z);
+  add(rounded.w, remainder.w, cotangent.w);
+  return sum;
+}
+
+// A block takes kTileRows queries of one head. Neighbouring blocks take neighbouring heads.
+inline void run(const Params& p) {
+  for (i64 i = i64{blockIdx.x} * kThreads + threadIdx.x; i < p.counter_count; i += i64{gridDim.x} * kThreads) {
+    p.counters[i] = 0;
+  }
+  const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = blockIdx.x % p.heads;
+  const i64 example = blockIdx.x / p.heads / tiles, flat_head = example * p.heads + head;
+  const int first_row = blockIdx.x / p.heads % tiles * kTileRows + threadIdx.x / kLanesPerRow;
+  const int first_piece = threadIdx.x % kLanesPerRow;
+  const auto token = [&](int row) { return (example * p.rows + row) * p.heads + head; };
+
+  // All loads come first, so that they are in flight together.
+  constexpr int kPasses = kTileRows / kRowsPerPass;
+  float deltas[kPasses] = {}, maxima[kPasses], denominators[kPasses];
+  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = min(first_row + pass * kRowsPerPass, p.rows - 1);
+    maxima[pass] = __ldg(p.row_max + flat_head * p.rows + row);
+    denominators[pass] = __ldg(p.denominator + flat_head * p.rows + row);
+    UNROLL for (int done = 0; done < kValueDim / 8; done += kLanesPerRow) {
+      const int piece = done + first_piece;
+      const i64 at = token(row) * p.value_pieces + min(piece, p.value_pieces - 1);
+      const float dot = dot_pieces(__ldg(p.rounded + at), __ldg(p.remainder + at), __ldg(p.out_cotangent + at));
+      deltas[pass] += piece < p.value_pieces ? dot : 0;
+    }
+  }
+
+  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = first_row + pass * kRowsPerPass;
+    const float maximum = maxima[pass], denominator = denominators[pass], gain = p.scale * kLog2E;
+    const bool exists = row < p.rows;
+    // A row of NaN has no maximum either, but its NaN must show.
+    const bool empty = !exists || (maximum == -kInfinity && denominator == denominator);
+    float delta = deltas[pass];
+    UNROLL for (int step = 1; step < kLanesPerRow; step *= 2) delta += __shfl_xor_sync(kAllLanes, delta, step);
+
+    if (exists && empty) {
+      // No step may visit this row's tile, and then nothing else writes its gradient.
+      for (int piece = first_piece; piece < p.key_pieces; piece += kLanesPerRow) {
+        p.query_gradient[token(row) * p.key_pieces + piece] = {};
+      }
+    }
+    if (first_piece != 0 || row >= p.padded_rows) continue;
+    if (exists) p.row_term[flat_head * p.rows + row] = empty ? 0 : delta;
+    if (!empty && p.residual_cotangent) delta -= p.residual_cotangent[flat_head * p.rows + row];
+    const bool far = !empty && is_far(maximum, gain);
+    RowTerms& terms = p.terms[(flat_head * p.padded_rows + row) / 2];
+    terms.shift[row % 2] = empty ? -kInfinity : -log2f(denominator) - (far ? 0 : maximum * gain);
+    terms.delta[row % 2] = empty ? 0 : delta;
+    terms.base[row % 2] = far ? maximum : 0;
+  }
+}
+
+}  // namespace jax_flash

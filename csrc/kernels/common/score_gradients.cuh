@@ -1,0 +1,88 @@
+// What every backward kernel does between its matrix products: rebuild the weights from the scores,
+// and turn the weights' cotangent into the scores'.
+#pragma once
+
+#include "common/scores.cuh"
+#include "common/softmax.cuh"
+
+namespace jax_flash {
+
+// What row_terms.cuh prepares, for two neighbouring queries. A weight is
+// exp2((score - base) * gain + shift), and `base` is zero unless the row's maximum is far.
+struct alignas(8) RowTerms {
+  float shift[2], delta[2], base[2];
+};
+
+// `terms` are the tile's, in shared memory.
+template <bool kTransposed>
+struct ScoreGradients : Scores<kTransposed> {
+  const RowTerms* terms;
+
+  bool is_any_far() const {
+    bool far = false;
+    UNROLL for (int row = 0; row < kTileRows; row += 32) {
+      const int mine = min(row + lane(), kTileRows - 1);
+      far |= terms[mine / 2].base[mine % 2] != 0;
+    }
+    return __any_sync(kAllLanes, far);
+  }
+
+  // Turns modified and masked scores into the weights before dropout.
+  template <int N>
+  void weigh(float (&scores)[N], bool far) const {
+    const float gain = this->call.scale * kLog2E;
+    if (far) {
+      // The cap keeps weights finite should a huge score not round as it did in the forward pass.
+      const float cap = __fdividef(kMaximumLag, gain);
+      UNROLL for (int i = 0; i < N; ++i) scores[i] = fminf(scores[i] - term(&RowTerms::base, i), cap);
+    }
+    UNROLL for (int i = 0; i < N; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], gain, term(&RowTerms::shift, i)));
+    }
+  }
+
+  // The cotangent of element i's modified score, divided by its weight and the call's scale.
+  float centered(int i, float weight_cotangent) const {
+    const float kept = dropout_keeps(this->at(i)) ? weight_cotangent : 0;
+    return fmaf(kept, kHasDropout ? this->step.boost : 1, -term(&RowTerms::delta, i));
+  }
+
+  // Turns `scores` into weights, and `cotangents` of the weights into those of whatever
+  // `derivative` differentiates the score function by. `await_cotangents` is called as late as
+  // registers allow: a derivative that varies within the tile is used at once, not kept.
+  template <bool kDerivativeVaries, int N, class Derivative, class Await>
+  void differentiate(float (&scores)[N], float (&cotangents)[N], bool partial,
+                     Derivative derivative, Await await_cotangents, bool far) const {
+    const auto chain = [&] {
+      await_cotangents();
+      UNROLL for (int i = 0; i < N; ++i) {
+        cotangents[i] = centered(i, cotangents[i]) * derivative(this->at(i, scores[i]));
+      }
+    };
+    if constexpr (kDerivativeVaries) chain();
+    this->modify(scores);
+    if (partial) {
+      this->template for_each_hidden<N>([&](int i) {
+        scores[i] = -kInfinity;
+        if constexpr (kDerivativeVaries) cotangents[i] = 0;
+      });
+    }
+    weigh(scores, far);
+    if constexpr (!kDerivativeVaries) chain();
+    UNROLL for (int i = 0; i < N; ++i) cotangents[i] *= scores[i];
+  }
+
+  // Rows past the array's end have no weight, but a score function may make NaN of them.
+  bool is_partial(int flags) const {
+    return flags & kPartial || (kHasScore && this->step.row + kTileRows > this->call.rows);
+  }
+
+ private:
+  float term(float (RowTerms::*field)[2], int i) const {
+    const u32 row = this->at(i).tile_row;
+    if constexpr (!kTransposed) return (terms[row / 2].*field)[row % 2];
+    return widen_from_pair<Float32>(terms[row / 2].*field, row % 2, [](auto* at) { return *at; });
+  }
+};
+
+}  // namespace jax_flash

@@ -1,0 +1,137 @@
+// Which tiles of the score matrix are visited. A step is one visit; an item is a run of steps
+// that one block sums over.
+#pragma once
+
+#include "common/call.cuh"
+
+namespace jax_flash {
+
+enum StepFlags : int {
+  kVisited = 1,    // unset only in the one step of an item that sees nothing
+  kPartial = 2,    // some pairs are hidden
+  kFinalKeys = 4,  // no later column tile is visited by these rows
+  kFirst = 8,      // of its item
+  kLast = 16,
+  kDone = 32,  // not a step: the block has no more work
+};
+
+// Above the flags, a visit holds how many earlier column tiles these rows visit.
+inline constexpr int kRankShift = 6;
+
+struct Range {
+  int begin, end;
+  bool contains(int i) const { return begin <= i && i < end; }
+};
+
+// The causal mask, the window and the lengths of one example, clamped so that sums cannot overflow.
+struct alignas(16) Band {
+  int lower, upper, rows, columns;
+
+  static Band of(const Call& call, int example) {
+    const Point at{call, example, 0};
+    const auto clamp = [](int x, int low, int high) { return min(max(x, low), high); };
+    return {clamp(band_lower(at), -call.rows, call.columns),
+            clamp(band_upper(at), -call.rows, call.columns), clamp(query_length(at), 0, call.rows),
+            clamp(key_length(at), 0, call.columns)};
+  }
+
+  Range columns_of(int row) const {
+    return {row + lower, row < rows ? min(row + upper + 1, columns) : 0};
+  }
+
+  Range rows_of(int column) const {
+    return {column - upper, column < columns ? min(column - lower + 1, rows) : 0};
+  }
+
+  // The column tiles that the row tile starting at `row` reaches.
+  Range column_tiles(int row) const {
+    const int last = min(row + kTileRows, rows) - 1;
+    return last < row ? Range{} : tiles<kTileColumns>(columns_of(row).begin, columns_of(last).end);
+  }
+
+  Range row_tiles(int column) const {
+    const int last = min(column + kTileColumns, columns) - 1;
+    return last < column ? Range{} : tiles<kTileRows>(rows_of(column).begin, rows_of(last).end);
+  }
+
+  // Rows past the array's end need no mask, as nothing of them is stored.
+  bool covers(const Call& call, int row, int column) const {
+    const int last = min(row + kTileRows, call.rows) - 1;
+    return last < rows && last + lower <= column && column + kTileColumns <= columns_of(row).end;
+  }
+
+ private:
+  template <int kSize>
+  Range tiles(int begin, int end) const {
+    begin = max(begin, 0);
+    if (begin >= end || lower > upper) return {};
+    return {begin / kSize, ceil_div(end, kSize)};
+  }
+};
+
+struct Step {
+  Band band;
+  int flags;
+  int example, head, row, column;
+  int part;           // which partial result the item writes, where there are several
+  float boost, sink;  // loaded here so that the consumers never wait for them
+};
+
+inline int* map_row(const Call& call, int example, int head, int row) {
+  const TileMap& map = call.map;
+  const i64 slab = i64{call.batch.locate(example, map.batch)} * map.heads + min(head, map.heads - 1);
+  return map.visits + (slab * call.row_tiles() + row / kTileRows) * call.column_tiles();
+}
+
+// The step at these tiles. Its flags are 0 if no pair in it is visible.
+inline Step step_at(const Call& call, const Band& band, int example, int head, int row_tile,
+                    int column_tile, int part = 0) {
+  const int row = row_tile * kTileRows, column = column_tile * kTileColumns;
+  const Range reach = band.column_tiles(row);
+  int flags = 0;
+  if (reach.contains(column_tile)) {
+    if constexpr (kHasTileMap) {
+      flags = __ldg(map_row(call, example, head, row) + column_tile);
+    } else {
+      flags = kVisited | (band.covers(call, row, column) ? 0 : kPartial) |
+              (column_tile + 1 == reach.end ? kFinalKeys : 0) |
+              (column_tile - reach.begin) << kRankShift;
+    }
+  }
+  const Point at{call, example, head};
+  return {band, flags, example, head, row, column, part, dropout_boost(at), sink_logit(at)};
+}
+
+// Whether a position holds padding, whose contents must not reach a matrix product.
+inline bool holds_query_padding(const Call& call, const Step& step, int row) {
+  return row < call.rows &&
+         (row >= step.band.rows || is_padding_query(Point{call, step.example, 0, row}));
+}
+
+inline bool holds_key_padding(const Call& call, const Step& step, int column) {
+  return column < call.columns &&
+         (column >= step.band.columns || is_padding_key(Point{call, step.example, 0, 0, column}));
+}
+
+// Numbers the items. A unit is what shares its inputs, such as a head, and has `tiles` items.
+// The units of a section fit in L2 together, and all start their first tiles before any its second.
+struct ItemOrder {
+  u32* ticket;
+  int units, tiles, section;
+
+  struct Item {
+    int unit, tile;
+  };
+
+  // The whole warp calls this. Items start in ticket order, whatever order blocks start in.
+  bool draw(Item& item) const {
+    const u32 number = uniform(lane() == 0 ? atomicAdd(ticket, 1) : 0);
+    if (number >= u32(units) * tiles) return false;
+    const u32 first_unit = number / (u32(section) * tiles) * section;
+    const u32 within = number - first_unit * tiles, size = min(section, units - int(first_unit));
+    item = {int(first_unit + within % size), int(within / size)};
+    return true;
+  }
+};
+
+}  // namespace jax_flash

@@ -1,0 +1,238 @@
+// The backward pass. A block holds 128 keys, 64 for each warpgroup, and streams past them the
+// queries of every head that shares them. Scores are transposed, so that weights and their
+// cotangents are already the left operands of the sums for the values and the keys.
+//
+// Up to head dim 128 one launch makes all three gradients from five products. Wider heads do not
+// fit in registers, and take a launch for each of kMakesValues, kMakesKeys and the queries.
+#pragma once
+
+#include "sm90/inputs.cuh"
+#include "sm90/products.cuh"
+#include "sm90/query_sums.cuh"
+
+namespace jax_flash {
+
+// With too few keys to fill the GPU, heads and rows are cut into parts, which XLA sums in float32.
+struct Parts {
+  int of_heads, of_rows;
+  int row_tiles;  // in each part
+  int count() const { return of_heads * of_rows; }
+};
+
+struct KeyGradient {
+  void* data;
+  Sequences shape;  // with a head for each part of each key head
+};
+
+struct Params {
+  Inputs in;
+  ItemOrder order;
+  Parts parts;
+  KeyGradient key_gradient, value_gradient;
+  QueryGradient query_gradient;
+};
+
+static_assert(!kBorrowsTransposers || !kMakesQueries, "both warpgroups read all of the keys");
+
+struct Shared {
+  Stages<KeyTile, kHeldStages> keys;
+  [[no_unique_address]] Stages<ValueTile, kMakesKeys ? kHeldStages : 0> values;
+  Stages<QueryTiles, kStreamStages> queries;
+  [[no_unique_address]] Stages<Tile<kTileColumns, kTileRows>, kMakesQueries> score_cotangents;
+  [[no_unique_address]] Stages<OperandStage, kOperandStages> operands;
+  [[no_unique_address]] Stages<Share, kShareStages> shares;
+  [[no_unique_address]] Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
+  Stages<TileTerms, kStreamStages> terms;
+  StepQueue steps;
+  Pipeline<kHeldStages> key_pipeline;
+  Pipeline<kStreamStages> query_pipeline;
+  OperandPipeline operand_pipeline;
+  Pipeline<1> cotangent_pipeline;
+  QuerySums query_sums;
+  Barrier landed;
+
+  void init() {
+    steps.init();
+    key_pipeline.init(kMakesKeys ? 2 : 1);
+    query_pipeline.init();
+    operand_pipeline.init();
+    cotangent_pipeline.init(kConsumerWarps);
+    query_sums.init();
+    landed.init(1);
+  }
+};
+
+// An item is one column tile of one part. Tiles start in the order in which they take their turns
+// at the queries' gradient, and all walk the rows from the last, heads innermost, to stay in step.
+inline void schedule(const Params& p, StepQueue& steps) {
+  const Call& call = p.in.call;
+  Scheduler scheduler{steps};
+  for (ItemOrder::Item item; p.order.draw(item);) {
+    const u32 heads = u32(call.group) / p.parts.of_heads, head_run = u32(item.unit) / p.parts.of_rows;
+    const u32 example = head_run * heads / call.heads, first_head = head_run * heads % call.heads;
+    const int part = item.unit - example * p.key_gradient.shape.heads;
+    const int first_tile = (item.unit - head_run * p.parts.of_rows) * p.parts.row_tiles;
+    const Band band = Band::of(call, example);
+    const Range reach = band.row_tiles(item.tile * kTileColumns);
+    const int last_tile = max(min(reach.end, first_tile + p.parts.row_tiles) - 1, first_tile);
+    const int tiles = min(reach.end, last_tile + 1) - max(reach.begin, first_tile);
+    scheduler.add_item(max(tiles, 0) * heads, [&](u32 i) {
+      return step_at(call, band, example, first_head + i % heads, last_tile - i / heads, item.tile, part);
+    });
+  }
+  scheduler.finish();
+}
+
+inline void load(const Inputs& in, Shared& shared) {
+  StepQueue& steps = shared.steps;
+  Loader loader{shared.landed};
+  NO_UNROLL for (u32 n = 0, item = 0; steps.has(n); ++n) {
+    const bool first = steps.flags(n) & kFirst;
+    const auto load_keys = [&] {
+      Barrier& filled = shared.key_pipeline.acquire(item);
+      in.load_keys<true>(loader, filled, steps[n], in.key, shared.keys[item]);
+      if constexpr (kMakesKeys) in.load_keys<true>(loader, filled, steps[n], in.value, shared.values[item]);
+      ++item;
+    };
+    if (first) kHeldStages > 1 ? load_keys() : in.prefetch_keys(steps[n]);
+    Barrier& filled = shared.query_pipeline.acquire(n);
+    steps.taken.arrive_as_warp();
+    in.load_queries(loader, filled, steps[n], shared.queries[n], shared.terms[n]);
+    shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n]);
+    if (first && kHeldStages == 1) load_keys();
+  }
+}
+
+inline void write_query_sums(const Params& p, Shared& shared, int writer) {
+  NO_UNROLL for (u32 n = writer; shared.steps.has(n); n += 2) {
+    if (is_elected()) {
+      shared.query_sums.write(p.in.call, p.query_gradient, shared.steps[n], n, shared.shares[n]);
+    }
+    __syncwarp();
+  }
+}
+
+struct Backward {
+  const Params& p;
+  Shared& shared;
+  const int warp;
+
+  u32 n = 0, item = 0;
+  float key_sum[kKeyDim / 2], value_sum[kValueDim / 2];
+
+  Backward(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
+
+  void run() {
+    NO_UNROLL for (; shared.steps.has(n); ++item) {
+      clear(key_sum);
+      clear(value_sum);
+      shared.key_pipeline.wait(item);
+      NO_UNROLL while (!(advance() & kLast)) {}
+      if constexpr (!kBorrowsTransposers) shared.key_pipeline.release(item);
+      if constexpr (kMakesValues) store(p.value_gradient, value_sum, kHasDropout ? shared.steps[n - 1].boost : 1);
+      if constexpr (kMakesKeys) store(p.key_gradient, key_sum, p.in.call.scale);
+      if constexpr (kBorrowsTransposers) {
+        fence_shared();
+        shared.key_pipeline.release(item);
+      }
+    }
+  }
+
+  // Takes one step, and returns its flags.
+  int advance() {
+    float scores[kTileRows / 2], cotangents[kTileRows / 2];
+    QueryTiles& queries = shared.queries[n];
+    shared.query_pipeline.wait(n);
+    multiply_rows(scores, shared.keys[item], warp / 4 * 64, queries.query);
+    if constexpr (kMakesKeys) multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent[0]);
+
+    const int flags = shared.steps.flags(n);
+    const ScoreGradients<true> tile{{p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[n].pairs};
+    const bool far = tile.is_any_far();
+    shared.operand_pipeline.wait(n);
+    await_products<kMakesKeys>(scores);
+    tile.differentiate<kSlopeVaries>(
+        scores, cotangents, tile.is_partial(flags), [](const auto& at) { return score_slope(at); },
+        [&] {
+          if constexpr (kMakesKeys) await_products<0>(cotangents);
+        },
+        far);
+    tile.drop(scores);
+    shared.operand_pipeline.release(n);
+
+    u32 weights[kTileRows / 4], rounded_cotangents[kTileRows / 4];
+    round_to_operand(scores, weights);
+    round_to_operand(cotangents, rounded_cotangents);
+    if constexpr (kMakesKeys) pin(rounded_cotangents);
+    const auto accumulate_keys = [&] { accumulate(key_sum, rounded_cotangents, queries.query); };
+    if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent[0]);
+    if constexpr (kMakesQueries) {
+      differentiate_queries(flags, rounded_cotangents, accumulate_keys);
+    } else {
+      if constexpr (kMakesKeys) accumulate_keys();
+      await_products<0>();
+      shared.query_pipeline.release(n);
+    }
+    if constexpr (kMakesValues) pin(value_sum);
+    if constexpr (kMakesKeys) pin(key_sum);
+    ++n;
+    return flags;
+  }
+
+  // This product sums over both warpgroups' keys, so their cotangents meet in shared memory.
+  template <class AccumulateKeys>
+  void differentiate_queries(int flags, u32 (&cotangents)[kTileRows / 4], AccumulateKeys accumulate_keys) {
+    auto& exchanged = shared.score_cotangents[n];
+    if constexpr (kTuning & 1) accumulate_keys();
+    Barrier& stored = shared.cotangent_pipeline.acquire(n);
+    exchanged.store(16 * warp, cotangents);
+    fence_shared();
+    stored.arrive_as_warp();
+    shared.cotangent_pipeline.wait(n);
+
+    float share[kShareColumns / 2];
+    multiply_columns(share, exchanged, kSplitsRows ? warp / 4 : 0, shared.keys[item], kSplitsRows ? 0 : warp / 4);
+    if constexpr (kTuning & 1) {
+      await_products<1>();
+      shared.query_pipeline.release(n);
+      await_products<0>(share);
+    } else {
+      accumulate_keys();
+      await_products<1>(share);
+    }
+    shared.cotangent_pipeline.release(n);
+    shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp, shared.shares[n], share);
+    if constexpr (!(kTuning & 1)) {
+      await_products<0>();
+      shared.query_pipeline.release(n);
+    }
+  }
+
+  template <int N>
+  void store(const KeyGradient& to, const float (&sum)[N], float factor) {
+    const Step& step = shared.steps[n - 1];
+    const Window window = to.shape.window(step.example, step.column + 16 * warp, step.part);
+    Transposer& transposer = kBorrowsTransposers ? shared.keys[item].borrow(warp) : shared.transposers[warp];
+    if (p.parts.count() == 1) {
+      store_scaled<Element>(to.data, window, transposer, sum, factor);
+    } else {
+      store_scaled<Float32>(to.data, window, transposer, sum, factor);
+    }
+  }
+};
+
+inline void run(const Params& p) {
+  specialize_warps<Shared>(
+      [&](Shared& shared, int warp) {
+        if (warp == 0) {
+          schedule(p, shared.steps);
+        } else if (warp == 1) {
+          load(p.in, shared);
+        } else if constexpr (kMakesQueries) {
+          write_query_sums(p, shared, warp - 2);
+        }
+      },
+      [&](Shared& shared, int warp) { Backward{p, shared, warp}.run(); });
+}
+
+}  // namespace jax_flash

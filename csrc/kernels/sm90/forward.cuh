@@ -1,0 +1,156 @@
+// The forward pass. Each warpgroup owns 64 queries.
+//
+// A step's scores are multiplied out together with the previous step's values, and its softmax runs
+// while the tensor cores serve the other warpgroups. With two query buffers that rhythm carries on
+// from one item into the next.
+#pragma once
+
+#include "common/output.cuh"
+#include "sm90/query_major.cuh"
+
+namespace jax_flash {
+
+struct Params {
+  Inputs in;
+  ItemOrder order;
+  Outputs outputs;
+};
+
+inline constexpr bool kChainsItems = kHeldStages > 1;
+static_assert(!kChainsItems || !kBorrowsTransposers);
+
+struct Forward {
+  const Params& p;
+  QueryMajorShared& shared;
+  const int warp;
+
+  u32 n = 0, item = 0;
+  int flags;  // of the latest step whose scores were taken
+  Softmax softmax;
+  float scores[kTileColumns / 2];
+  u32 weights[kTileColumns / 4];
+  float output[kValueDim / 2];
+  float factors[2];  // what `output` is to be multiplied by next
+
+  Forward(const Params& p, QueryMajorShared& shared, int warp) : p(p), shared(shared), warp(warp) {}
+
+  void run() {
+    if (warp < 4) arrive_named(1, 256);
+    NO_UNROLL while (shared.steps.has(n)) {
+      open();
+      NO_UNROLL while (!(flags & kLast) || (kChainsItems && shared.steps.has(n))) advance();
+      close();
+    }
+  }
+
+  void open() {
+    clear(output);
+    softmax.reset();
+    shared.query_pipeline.wait(item);
+    shared.key_pipeline.wait(n);
+    multiply_scores();
+    flags = shared.steps.flags(n);
+    await_products<0>(scores);
+    weigh(true);
+    round_to_operand(scores, weights);
+    ++n;
+  }
+
+  void advance() {
+    const bool new_item = kChainsItems && flags & kLast;
+    if (new_item) shared.query_pipeline.wait(++item);
+    shared.key_pipeline.wait(n);
+    take_turn([&] {
+      multiply_scores();
+      accumulate_values();
+    });
+    flags = shared.steps.flags(n);
+    if (new_item) {
+      close_rows();
+      softmax.reset();
+    }
+
+    await_products<1>(scores);
+    const bool moved = weigh(new_item);
+    await_products<0>(output, weights);
+    shared.value_pipeline.release(n - 1);
+    round_to_operand(scores, weights);
+    if (moved || new_item) scale_rows(output, factors);
+    if (new_item) {
+      store();
+      clear(output);
+    }
+    ++n;
+  }
+
+  void close() {
+    accumulate_values();
+    close_rows();
+    await_products<0>(output, weights);
+    shared.value_pipeline.release(n - 1);
+    scale_rows(output, factors);
+    store();
+    ++item;
+  }
+
+  // Warpgroups issue their products in rotation, which keeps their softmaxes apart.
+  template <class Issue>
+  void take_turn(Issue issue) {
+    const int warpgroup = warp / 4;
+    sync_named(1 + warpgroup, 256);
+    issue();
+    arrive_named(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 256);
+  }
+
+  void multiply_scores() { multiply_rows(scores, shared.queries[item].query, warp / 4 * 64, shared.keys[n]); }
+
+  void accumulate_values() {
+    shared.value_pipeline.wait(n - 1);
+    accumulate(output, weights, shared.values[n - 1]);
+  }
+
+  // Turns step n's scores into weights, and tells whether `factors` must be applied.
+  bool weigh(bool new_item) {
+    if (!kBorrowsTransposers || !(flags & kLast)) shared.key_pipeline.release(n);
+    if (flags & kLast) shared.query_pipeline.release(item);
+    shared.operand_pipeline.wait(n);
+    const Scores<false> tile{p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp};
+    tile.modify(scores);
+    if (flags & kPartial) tile.mask(scores);
+    const bool moved = softmax.update(scores, p.in.call.scale * kLog2E, [&](int half, float factor) {
+      if (!new_item) factors[half] = factor;
+    });
+    tile.drop(scores);
+    shared.operand_pipeline.release(n);
+    return moved;
+  }
+
+  void close_rows() { p.outputs.close_rows(p.in.call, shared.steps[n - 1], 16 * warp, softmax, factors); }
+
+  void store() {
+    const auto store_through = [&](Transposer& transposer) {
+      p.outputs.store(p.in.call, shared.steps[n - 1], 16 * warp, factors, output, transposer);
+    };
+    if constexpr (kBorrowsTransposers) {
+      // The item's last keys were kept back for this. All are done with them once they have
+      // released the queries.
+      shared.query_pipeline.released.wait(item);
+      store_through(reinterpret_cast<Transposer*>(&shared.keys[n - 1])[warp]);
+      fence_shared();
+      shared.key_pipeline.release(n - 1);
+    } else {
+      store_through(shared.transposers[warp]);
+    }
+  }
+};
+
+inline void run(const Params& p) {
+  specialize_warps<QueryMajorShared>(
+      [&](QueryMajorShared& shared, int warp) {
+        produce_query_major(p.in, shared, warp,
+                            [&](Scheduler& scheduler) { schedule_rows(p.in.call, p.order, scheduler); });
+      },
+      [&](QueryMajorShared& shared, int warp) { Forward{p, shared, warp}.run(); });
+}
+
+}  // namespace jax_flash

@@ -1,0 +1,73 @@
+// The arrays that every attention kernel reads, and how a step's tiles of them are loaded.
+#pragma once
+
+#include "common/score_gradients.cuh"
+#include "sm90/staged_operands.cuh"
+
+namespace jax_flash {
+
+using QueryTile = Tile<kTileRows, kKeyDim>;
+using CotangentTile = Tile<kTileRows, kValueDim>;
+using KeyTile = Tile<kTileColumns, kKeyDim>;
+using ValueTile = Tile<kTileColumns, kValueDim>;
+
+struct QueryTiles {
+  QueryTile query;
+  [[no_unique_address]] Stages<CotangentTile, kIsBackward> out_cotangent;
+};
+
+struct alignas(16) TileTerms {
+  RowTerms pairs[kTileRows / 2];
+};
+
+struct Inputs {
+  Source query, key, value, out_cotangent;
+  OperandMaps operand_maps;
+  Call call;
+  const RowTerms* terms;
+  int padded_rows;  // of `terms`
+
+  // In the forward pass the mask replaces whatever padded queries make of a score.
+  void load_queries(Loader& loader, Barrier& filled, const Step& step, QueryTiles& tiles, TileTerms& tile_terms) const {
+    loader.load<kTileRows, kIsBackward && kHasQueryPadding>(
+        filled, sizeof(tiles) + (kIsBackward ? sizeof(tile_terms) : 0),
+        [&](Barrier& barrier) {
+          query.load(call, tiles.query, barrier, step.example, step.row, step.head);
+          if constexpr (kIsBackward) {
+            out_cotangent.load(call, tiles.out_cotangent[0], barrier, step.example, step.row, step.head);
+            const i64 row = call.flat_head(step.example, step.head) * padded_rows + step.row;
+            load_bytes(&tile_terms, terms + (row >> 1), sizeof(tile_terms), barrier);
+          }
+        },
+        [&](int row) { return holds_query_padding(call, step, step.row + row); },
+        [&](int row) {
+          tiles.query.clear_row(row);
+          tiles.out_cotangent[0].clear_row(row);
+        });
+  }
+
+  template <bool kClearsPadding, class Tile>
+  void load_keys(Loader& loader, Barrier& filled, const Step& step, const Source& source, Tile& tile) const {
+    loader.load<kTileColumns, kClearsPadding && kHasKeyPadding>(
+        filled, sizeof(tile),
+        [&](Barrier& barrier) { source.load(call, tile, barrier, step.example, step.column, key_head(step)); },
+        [&](int row) { return holds_key_padding(call, step, step.column + row); },
+        [&](int row) { tile.clear_row(row); });
+  }
+
+  // For tiles that have to wait for their one buffer.
+  void prefetch_queries(const Step& step) const {
+    if (is_elected()) query.prefetch<QueryTile>(call, step.example, step.row, step.head);
+  }
+
+  void prefetch_keys(const Step& step) const {
+    if (is_elected()) {
+      key.prefetch<KeyTile>(call, step.example, step.column, key_head(step));
+      value.prefetch<ValueTile>(call, step.example, step.column, key_head(step));
+    }
+  }
+
+  int key_head(const Step& step) const { return u32(step.head) / call.group; }
+};
+
+}  // namespace jax_flash

@@ -1,0 +1,83 @@
+// Brings each step's share of the variant's operands into shared memory, so that the consumers do
+// not wait for global memory. Python chooses which operands, and where each goes.
+#pragma once
+
+#include "sm90/tiles.cuh"
+
+namespace jax_flash {
+
+inline constexpr bool kStagesOperands = kOperandStages > 0;
+
+struct alignas(kOperandTiles ? 1024 : 16) OperandStage {
+  char bytes[kOperandStageBytes ? kOperandStageBytes : 1];
+};
+
+// For the operands that vary by both row and column: (example, head, row, column).
+using OperandMaps = Array<TensorMap, kOperandTiles>;
+
+struct OperandPipeline {
+  Pipeline<kStagesOperands ? kOperandStages : 1> pipeline;
+
+  // Each lane arrives for its own words, and one more arrival announces the tiles.
+  void init() { pipeline.init(33); }
+
+  void wait(u32 n) {
+    if constexpr (kStagesOperands) pipeline.wait(n);
+  }
+
+  void release(u32 n) {
+    if constexpr (kStagesOperands) pipeline.release(n);
+  }
+
+  // A whole warp calls this.
+  void load(const Call& call, const OperandMaps& maps, const Step& step, u32 n, OperandStage& stage) {
+    if constexpr (kStagesOperands) {
+      Barrier& filled = pipeline.acquire(n);
+      u32 tile_bytes = 0;
+      static_for<kScoreOperands>([&](auto index) {
+        constexpr int I = decltype(index)::value;
+        constexpr OperandKind kKind = OperandTraits<I>::kKind;
+        if constexpr (kKind.staged_at >= 0) {
+          if (kKind.mask_only && !(step.flags & kPartial)) return;
+          if constexpr (kKind.by_row && kKind.by_column) {
+            tile_bytes += load_tile<I>(call, maps[kKind.map], step, stage.bytes + kKind.staged_at, filled);
+          } else {
+            load_words<I>(call, step, stage.bytes + kKind.staged_at);
+          }
+        }
+      });
+      if (lane() == 0) filled.arrive_expecting(tile_bytes);
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+                   :
+                   : "r"(u32(__cvta_generic_to_shared(&filled)))
+                   : "memory");
+    }
+  }
+
+ private:
+  template <int I>
+  static u32 load_tile(const Call& call, const TensorMap& map, const Step& step, char* to, Barrier& filled) {
+    using OperandTile = Tile<kTileRows, kTileColumns, typename OperandTraits<I>::Format::Bits>;
+    const Operand& operand = call.operands[I];
+    if (lane() == 0) {
+      reinterpret_cast<OperandTile*>(to)->load(map, filled, step.column, step.row, operand.head_stride ? step.head : 0,
+                                               call.batch.locate(step.example, operand.batch));
+    }
+    return sizeof(OperandTile);
+  }
+
+  template <int I>
+  static void load_words(const Call& call, const Step& step, char* to) {
+    constexpr OperandKind kKind = OperandTraits<I>::kKind;
+    constexpr int kCount = kKind.by_row ? kTileRows : kKind.by_column ? kTileColumns : 1;
+    NO_UNROLL for (int i = lane(); i < kCount; i += 32) {
+      const Point at{call, step.example, step.head, step.row + i, step.column + i};
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                   :
+                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(at.row_start<I>() + at.clamped_column<I>())
+                   : "memory");
+    }
+  }
+};
+
+}  // namespace jax_flash
