@@ -1,0 +1,121 @@
+"""Scores and values at which a softmax in few bits goes wrong."""
+
+import numpy as np
+import pytest
+from harness import Expected, assert_close, bfloat16, check, expect, float16, random_call, run
+from harness.calls import check_each, run_each
+from harness.options import gpu
+
+LOWEST = [-1e9, float(np.finfo(np.float32).min), -np.inf]
+
+
+def assert_finite(results):
+    assert [name for name, x in results.items() if not np.isfinite(x).all()] == []
+
+
+def test_huge_equal_inputs(backend):
+    call = random_call(1, 200, H=128)
+    huge = np.full_like(call.q, 1e5)
+    results = run(backend, call.replace(q=huge, k=huge, v=huge))
+    assert_close({"out": results["out"]}, {"out": Expected(huge, 0.0)})
+    assert_finite(results)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, gpu(float16)], ids=str)
+def test_very_negative_equal_scores_give_the_mean(backend, dtype):
+    call = random_call(1, 197, H=128, dtype=dtype)
+    call = call.replace(q=np.full_like(call.q, 48), k=np.full_like(call.k, -48))
+    results, expected = run(backend, call), expect(call)[0]
+    mean = np.broadcast_to(call.v.astype(np.float64).mean(1, keepdims=True), call.v.shape)
+    np.testing.assert_allclose(expected["out"].value, mean, atol=1e-9)
+    assert_close(results, expected)
+
+
+@pytest.mark.parametrize("H", [64, gpu(128), gpu(256)])
+def test_partial_last_tile_with_a_very_low_residual(backend, H):
+    """The zeros that fill the tile would score 0, and exp(0 - residual) overflows."""
+    call = random_call(1, 77, 197, H=H)
+    call.q[..., 0], call.k[..., 0] = 16, -8 * H**0.5
+    assert check(backend, call)["residual"].max() < -89
+
+
+@pytest.mark.parametrize("H", [64, gpu(128)])
+def test_running_maximum(backend, H):
+    call = random_call(1, 130, 1300, H=H)
+    position = np.arange(1300)[:, None]
+    trends = {
+        "creeps up": position / 100,
+        "climbs": position / 6,
+        "falls": -position / 6,
+        "leaps in the last key": 120.0 * (position == 1299),
+        "leaps by just under 256 times": 5.4 * (position // 128),
+    }
+    calls = {}
+    for name, trend in trends.items():
+        q, k = call.q.copy(), call.k.copy()
+        q[..., 0], k[..., 0] = H**0.5, trend
+        calls[name] = call.replace(q=q, k=k)
+    check_each(backend, calls)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
+def test_peaked_softmax(backend, dtype):
+    call = random_call(1, 400, dtype=dtype, is_causal=True)
+    check(backend, call.replace(q=call.q * dtype.type(8)))
+
+
+def test_float16_values_near_their_range(backend):
+    call = random_call(1, 400, dtype=float16, is_causal=True)
+    v, cotangent = call.v * float16.type(8192), call.out_cotangent / float16.type(64)
+    check(backend, call.replace(v=v, out_cotangent=cotangent))
+
+
+@pytest.mark.parametrize("H", [64, gpu(128)])
+def test_lowest_bias_on_the_first_tiles_hides_those_keys(backend, H):
+    call = random_call(1, 150, 700, H=H)
+    hidden = np.arange(700) < np.linspace(1, 650, 150)[:, None]
+    biases = {low: np.where(hidden, low, 0).astype(np.float32) for low in LOWEST}
+    check_each(backend, {low: call.replace(bias=bias) for low, bias in biases.items()})
+
+
+@pytest.mark.parametrize("H", [64, gpu(128)])
+def test_finite_lowest_bias_on_a_whole_row_gives_the_mean(backend, H):
+    """In float32 such a bias absorbs the scores, so the row acts as if q were 0."""
+    call = random_call(1, 150, 700, H=H)
+    rows = np.zeros((150, 700), bool)
+    rows[[0, 70, 149]] = True
+    flat = call.replace(q=np.where(rows[:, :1, None], 0, call.q), bias=np.zeros(rows.shape, "f4"))
+    expected = expect(flat)[0]
+    biases = [np.where(rows, low, 0).astype(np.float32) for low in LOWEST[:2]]
+    for results in run_each(backend, [call.replace(bias=bias) for bias in biases]):
+        assert_finite(results)
+        # dk alone involves those rows of q.
+        names = ("out", "dq", "dv", "dbias")
+        assert_close({n: results[n] for n in names}, {n: expected[n] for n in names})
+
+
+def test_row_of_minus_infinity_is_empty(backend):
+    bias = np.zeros((150, 700), np.float32)
+    bias[[0, 70, 149]] = -np.inf
+    results = check(backend, random_call(1, 150, 700, bias=bias, residual_cotangent=True))
+    assert not results["out"][:, 70].any()
+
+
+@pytest.mark.parametrize(("offset", "limit"), [(2, 0.015), (8, 0.12)])
+def test_common_offset_in_keys_and_values(backend, offset, limit):
+    """A row term taken from the rounded output would give errors of 10% and 160%."""
+    call = random_call(1, 512, N=1, H=128)
+    call = call.replace(k=call.k + bfloat16.type(offset), v=call.v + bfloat16.type(offset))
+    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
+    assert np.linalg.norm(dq - right) / np.linalg.norm(right) < limit
+
+
+def test_nan_in_a_visible_input_shows_in_the_output(backend):
+    calls = [random_call(2, 300) for _ in "qkv"]
+    for call, name in zip(calls, "qkv", strict=True):
+        getattr(call, name)[1, 250, 1, 5] = np.nan
+    poisoned = [np.s_[1, 250, 1], np.s_[1, :, 1], np.s_[1, :, 1, 5]]
+    for name, results, where in zip("qkv", run_each(backend, calls), poisoned, strict=True):
+        expected = np.zeros(results["out"].shape, bool)
+        expected[where] = True
+        np.testing.assert_array_equal(np.isnan(results["out"]), expected, f"NaN in {name}")
