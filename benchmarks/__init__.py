@@ -1,0 +1,1 @@
+"""Times jax_flash and its peers side by side. Run `python -m benchmarks --help`."""

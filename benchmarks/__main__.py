@@ -1,0 +1,111 @@
+"""Times jax_flash beside the installed peers, and prints a table of times and ratios.
+
+Each result is first checked against NumPy. On a GPU a time is the sum over a call's kernels, from
+CUPTI, averaged over ten calls; elsewhere it is wall time. The exit status is 1 if jax_flash failed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import fnmatch
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.peers import OURS, PEERS, Peer
+from benchmarks.worker import Method, Worker
+from benchmarks.workloads import GROUPS, Workload
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "workloads",
+        nargs="*",
+        type=select_workloads,
+        help=f"names, parts of names, wildcard patterns or groups ({', '.join(GROUPS)}); "
+        "all by default",
+    )
+    add(
+        "--peers",
+        nargs="+",
+        choices=["none", *(peer.name for peer in PEERS)],
+        help="by default, all that are installed",
+    )
+    add("--json", type=Path, metavar="FILE", help="also write every measurement there")
+    add("--kernels", action="store_true", help="also list the time of each kernel")
+    add("--tiny", action="store_true", help="shrink the shapes, to try it out on a CPU")
+    add("--wall-time", action="store_true", help="include dispatch, fills and gaps between kernels")
+    add("--unchecked", action="store_true", help="time results without checking them")
+    add(
+        "--timeout",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="for a peer to compile everything, and then to run each workload",
+    )
+    return parser.parse_args()
+
+
+def select_workloads(word: str) -> list[Workload]:
+    everything = [w for group in GROUPS.values() for w in group]
+    chosen = (
+        GROUPS.get(word)
+        or [w for w in everything if fnmatch.fnmatchcase(w.name, word)]
+        or [w for w in everything if word in w.name]
+    )
+    if not chosen:
+        names = ", ".join(w.name for w in everything)
+        raise argparse.ArgumentTypeError(f"{word!r} matches none of {names}")
+    return chosen
+
+
+def start_workers(peer: Peer, workloads: Sequence[Workload], method: Method) -> list[Worker]:
+    todo = [w for w in workloads if peer.can_run(w)]
+    count = min(peer.processes, len(todo))
+    return [Worker(peer, todo[i::count], method) for i in range(count)]
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    selections = arguments.workloads or GROUPS.values()
+    workloads = list(dict.fromkeys(w for selection in selections for w in selection))
+    if arguments.tiny:
+        workloads = [w.tiny() for w in workloads]
+    peers = [
+        p for p in PEERS if (p.name in arguments.peers if arguments.peers else p.is_installed())
+    ]
+    method = Method(not arguments.unchecked, arguments.wall_time, arguments.timeout)
+
+    rows: dict[str, report.Row] = {}
+    with contextlib.ExitStack() as cleanup:
+        start = time.monotonic()
+        workers = [x for peer in (OURS, *peers) for x in start_workers(peer, workloads, method)]
+        for worker in workers:
+            cleanup.callback(worker.stop)
+        # Nothing is timed while anything compiles, since that can use the GPU.
+        setups = sorted({worker.wait_until_compiled() or "" for worker in workers} - {""})
+        print(f"Compiled in {time.monotonic() - start:.0f} s", file=sys.stderr)
+        names = list(dict.fromkeys(worker.peer.name for worker in workers))
+        print(f"{'; '.join(setups)}.\n{report.header(names)}", flush=True)
+        for w in workloads:
+            rows[w.name] = {x.peer.name: x.measure(w) for x in workers if w in x.todo}
+            print(report.table_row(w.name, rows[w.name], names), flush=True)
+            if arguments.json:
+                record = {"setups": setups, "method": method, "workloads": rows}
+                arguments.json.write_text(json.dumps(record, indent=1, default=dataclasses.asdict))
+
+    print(
+        "", *(report.kernels(rows) if arguments.kernels else ()), *report.failures(rows), sep="\n"
+    )
+    return any(m.failure for row in rows.values() for m in row[OURS.name].values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""The benchmark at tiny shapes, its check of results, and its arithmetic."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import check, jax_peers, report
+from benchmarks.peers import OURS
+from benchmarks.worker import Measurement, Method, Worker
+from benchmarks.workloads import GROUPS, make_inputs
+
+TINY = {w.name: w.tiny() for group in GROUPS.values() for w in group}
+
+
+def test_command_checks_and_times_every_variant(tmp_path):
+    arguments = "variants mla --tiny --peers then-gate --json".split()
+    table = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", *arguments, tmp_path / "times.json"],
+        cwd=Path(__file__).parents[1],
+        text=True,
+    )
+    rows = json.loads((tmp_path / "times.json").read_text())["workloads"]
+    assert list(rows) == [w.name for w in GROUPS["variants"]] + ["mla-192-128"]
+    assert list(rows["gated"]) == ["jax_flash", "then-gate"]
+    for name, row in rows.items():
+        assert f"| {name} | {row['jax_flash']['forward']['microseconds']:.0f} / " in table
+        for passes in row.values():
+            assert all(0 < passes[p]["relative_error"] < 0.01 for p in ("forward", "training"))
+
+
+def unfused_results(w, inputs):
+    runner = jax_peers.Runner(jax_peers.unfused, [w], ["training"])
+    call = runner.bind(w, inputs)("training", check.sampled_cotangent(w, inputs.cotangent))
+    return jax.device_get(call())
+
+
+def test_check_finds_a_wrong_output_or_gradient():
+    w = TINY["t5-bias"]
+    inputs = make_inputs(w)
+    results = unfused_results(w, inputs)
+    assert check.check(w, inputs, results, None) < 0.01
+    assert set(results) == {"out", "query", "key", "value", "table"}
+    for name in results:
+        for factor in (1.1, np.nan):
+            with pytest.raises(check.WrongResult, match=name):
+                check.check(w, inputs, results | {name: results[name] * factor}, None)
+
+
+def test_check_finds_a_peer_that_leaves_dropout_out():
+    w = TINY["bert-dropout"]
+    inputs = make_inputs(w)
+    assert check.check(w, inputs, unfused_results(w, inputs), None) > 0.2
+    with pytest.raises(check.WrongResult):
+        check.check(w, inputs, unfused_results(TINY["vit-197"], inputs), None)
+
+
+def test_peer_that_does_not_answer_fails_in_its_cells():
+    w = TINY["d64-4k"]
+    worker = Worker(OURS, [w], Method(checked=True, wall_time=True, timeout=0))
+    assert worker.wait_until_compiled() is None
+    row = {OURS.name: worker.measure(w)}
+    assert report.table_row(w.name, row, [OURS.name]) == "| d64-4k | failed |"
+    assert "no answer" in next(report.failures({w.name: row}))
+
+
+def test_each_ratio_is_against_the_best_peer_in_that_pass():
+    row = {
+        "jax_flash": {"forward": Measurement(100), "training": Measurement(300)},
+        "a": {"forward": Measurement(150), "training": Measurement(450)},
+        "b": {"forward": Measurement(90)},
+        "c": {"forward": Measurement(200), "training": Measurement(failure="no")},
+    }
+    assert report.table_row("w", row, [*row, "d"]) == (
+        "| w | 100 / 200 / 300 | 150 / 300 / 450 | 90 | 200 / failed / failed |  "
+        "| 0.90 b | 1.50 a | 1.50 a |"
+    )
