@@ -1,0 +1,44 @@
+# Each target sets up what it needs in .venv. Pass options as in `make run ARGS="--steps 100"`.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# CUDA 13 needs driver 580 or later. With no GPU, the tests still compile kernels with NVRTC.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+            | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+CXX_FILES = $(shell find csrc tests -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h')
+
+comma := ,
+RUN_EXTRAS := examples$(if $(CUDA),$(comma)$(CUDA))
+DEVELOP_EXTRAS := lint,$(if $(CUDA),test$(comma)$(CUDA),test-without-gpu)
+
+.PHONY: run test lint bench clean
+
+run: $(VENV)/.installed-$(RUN_EXTRAS)
+	$(BIN)/python examples/train_gpt.py $(ARGS)
+
+bench: $(VENV)/.installed-$(RUN_EXTRAS)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -m "not large" $(ARGS)
+
+lint: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The install is editable: only a change to the launcher or the dependencies repeats it.
+$(VENV)/.installed-%: pyproject.toml CMakeLists.txt csrc/launcher.cc | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --editable ".[$*]"
+	touch $@
