@@ -7,6 +7,7 @@ program that is timed can be checked in milliseconds.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def check(w: Workload, inputs: Inputs, results: Arrays, keep: np.ndarray | None)
     differ from those without dropout by about as much as dropout at this rate would make them.
     """
     rows = sampled_rows(w)
-    parts = dict.fromkeys(("out", "query", "gate"), np.s_[-1, rows, -1])
+    parts: dict[str, Any] = dict.fromkeys(("out", "query", "gate"), np.s_[-1, rows, -1])
     parts |= {"key": np.s_[-1, :, -1], "value": np.s_[-1, :, -1]}
     parts |= {"pairs": np.s_[-1, rows], "table": np.s_[-1]}
     expected = _reference(w, inputs, keep)

@@ -161,7 +161,7 @@ class Runner:
         return fixed
 
     def _compile(self, w: Workload, name: str, inputs: Inputs) -> Any:
-        def forward(learned: Arrays, fixed: Arrays, _: Any = None) -> Arrays:
+        def forward(learned: Arrays, fixed: Arrays) -> Arrays:
             return {"out": self._attend(w, {**learned, **fixed})}
 
         def training(learned: Arrays, fixed: Arrays, cotangent: Array) -> Arrays:
@@ -169,15 +169,19 @@ class Runner:
             return results | pull_back({"out": cotangent})[0]
 
         fixed = jax.eval_shape(lambda fixed: self._untimed(w, fixed), inputs.fixed)
-        program = jax.jit(forward if name == "forward" else training)
-        return program.lower(inputs.learned, fixed, inputs.cotangent).compile()
+        if name == "forward":
+            return jax.jit(forward).lower(inputs.learned, fixed).compile()
+        return jax.jit(training).lower(inputs.learned, fixed, inputs.cotangent).compile()
 
     def bind(self, w: Workload, inputs: Inputs) -> Callable[[str, np.ndarray], partial[Arrays]]:
         """Moves the inputs to the device. A pass's name and a cotangent then give its call."""
         arrays = jax.device_put((inputs.learned, self._untimed(w, inputs.fixed)))
-        return lambda name, cotangent: partial(
-            self._programs[w, name].result(), *arrays, jax.device_put(cotangent)
-        )
+
+        def call_with(name: str, cotangent: np.ndarray) -> partial[Arrays]:
+            extra = [jax.device_put(cotangent)] if name == "training" else []
+            return partial(self._programs[w, name].result(), *arrays, *extra)
+
+        return call_with
 
     def release_memory(self) -> None:
         """JAX cannot shrink its pool."""

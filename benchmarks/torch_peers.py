@@ -154,7 +154,6 @@ class Runner:
         return {name: fetch(x.detach()) for name, x in results.items()}
 
     def kernel_times(self, call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
-        self.run(call)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(repeats):
                 call()

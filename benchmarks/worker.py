@@ -96,31 +96,39 @@ def _serve(pipe: Connection, peer_name: str, todo: Sequence[Workload], method: M
     method = dataclasses.replace(method, wall_time=method.wall_time or not runner.on_gpu)
     pipe.send(f"{runner.description}, {'wall' if method.wall_time else 'kernel'} time")
     while True:
-        w = pipe.recv()
-        pipe.send({name: _measure(runner, w, name, method) for name in peer.passes})
+        pipe.send(_measure(runner, pipe.recv(), peer.passes, method))
         runner.release_memory()
 
 
-def _measure(runner: Any, w: Workload, name: str, method: Method) -> Measurement:
-    try:
-        inputs, error = make_inputs(w), None
-        call_with = runner.bind(w, inputs)
-        if method.checked:
-            call = call_with(name, check.sampled_cotangent(w, inputs.cotangent))
-            error = check.check(w, inputs, runner.to_host(runner.run(call)), runner.dropout_mask(w))
-        call = call_with(name, inputs.cotangent)
-        runner.run(call)
-        if method.wall_time:
-            start = time.perf_counter()
-            for _ in range(REPEATS):
-                runner.run(call)
-            return Measurement(1e6 * (time.perf_counter() - start) / REPEATS, {}, error)
-        time.sleep(0.05)  # A GPU at its power limit runs slower, so let it recover.
-        by_kernel: dict[str, float] = collections.defaultdict(float)
-        for kernel, microseconds in runner.kernel_times(call, REPEATS):
-            by_kernel[kernel] += microseconds / REPEATS
-        if not by_kernel:
-            raise RuntimeError("the profiler saw no kernels")
-        return Measurement(sum(by_kernel.values()), dict(by_kernel), error)
-    except Exception as failure:
-        return Measurement(failure=f"{type(failure).__name__}: {failure}")
+def _measure(
+    runner: Any, w: Workload, passes: Sequence[str], method: Method
+) -> dict[str, Measurement]:
+    inputs, call_with, found = make_inputs(w), None, {}
+    for name in passes:
+        try:
+            call_with, error = call_with or runner.bind(w, inputs), None
+            if method.checked:
+                call = call_with(name, check.sampled_cotangent(w, inputs.cotangent))
+                results = runner.to_host(runner.run(call))
+                error = check.check(w, inputs, results, runner.dropout_mask(w))
+            timing = _time(runner, call_with(name, inputs.cotangent), method.wall_time)
+            found[name] = dataclasses.replace(timing, relative_error=error)
+        except Exception as failure:
+            found[name] = Measurement(failure=f"{type(failure).__name__}: {failure}")
+    return found
+
+
+def _time(runner: Any, call: Any, wall_time: bool) -> Measurement:
+    runner.run(call)
+    if wall_time:
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            runner.run(call)
+        return Measurement(1e6 * (time.perf_counter() - start) / REPEATS)
+    time.sleep(0.05)  # A GPU at its power limit runs slower, so let it recover.
+    by_kernel: dict[str, float] = collections.defaultdict(float)
+    for kernel, microseconds in runner.kernel_times(call, REPEATS):
+        by_kernel[kernel] += microseconds / REPEATS
+    if not by_kernel:
+        raise RuntimeError("the profiler saw no kernels")
+    return Measurement(sum(by_kernel.values()), dict(by_kernel))

@@ -40,9 +40,8 @@ class GPT:
         }
         leaves, tree = jax.tree.flatten(shapes, is_leaf=lambda x: isinstance(x, tuple))
         keys = jax.random.split(key, len(leaves))
-        return tree.unflatten(
-            0.02 * jax.random.normal(k, s) for k, s in zip(keys, leaves, strict=True)
-        )
+        arrays = [0.02 * jax.random.normal(k, shape) for k, shape in zip(keys, leaves, strict=True)]
+        return jax.tree.unflatten(tree, arrays)
 
     def partition_specs(self, axis: str) -> Params:
         """Tensor parallelism: splits the heads and the hidden units over the mesh axis `axis`."""
