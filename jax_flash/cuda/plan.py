@@ -19,7 +19,7 @@ MAX_HEAD_DIM = 256
 
 _ROW_TERM_BYTES = 12
 _TRANSPOSER_BYTES_PER_WARPGROUP = 4096
-_QUEUE_AND_BARRIER_BYTES = 768
+_QUEUE_AND_BARRIER_BYTES = 896
 # What a consumer thread can spend on matrix products, leaving the rest for addresses and mods.
 _PRODUCT_REGISTERS = 208
 
@@ -95,6 +95,8 @@ class Tiling:
         total += self.stage(operands)[1] * self.operand_stages + _QUEUE_AND_BARRIER_BYTES
         if self.share_stages:
             total += _tile_bytes(self.columns, self.rows) + self.share_stages * self.share_bytes
+        elif self.holds_keys and any(x.by_row and x.by_column for x in operands.values()):
+            total += 1024  # aligns the operands' tiles
         if not self.borrows_transposers:
             total += self.warpgroups * _TRANSPOSER_BYTES_PER_WARPGROUP
         return round_up(total, 1024)

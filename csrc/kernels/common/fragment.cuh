@@ -44,6 +44,16 @@ inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
                : "memory");
 }
 
+// A branch here would cost the compiler its proof that the warp stays together, and with it the
+// uniform registers that the matrix products take their addresses from.
+inline void store_if(bool condition, float* to, float x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(u32{condition}), "l"(to), "f"(x));
+}
+
+inline void store_if(bool condition, void* to, uint4 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32{condition}), "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
 // Where a warp's rows go, and how many rows and columns exist from there on.
 struct Window {
   i64 offset, row_stride;
@@ -62,7 +72,7 @@ struct Sequences {
 };
 
 // A warp's own shared memory, through which 16-bit rows become whole 128-byte lines.
-struct alignas(128) Transposer {
+struct Transposer {
   uint4 pieces[8][8];
   uint4& at(u32 row, u32 piece) { return pieces[row][piece ^ row]; }
 };
@@ -81,6 +91,7 @@ inline void store_pairs(void* array, const Window& to, Transposer& transposer, P
     }
   } else {
     const int line = lane() / 8, piece = lane() % 8, columns = min(to.columns, 2 * N);
+    auto* const mine = origin + line * to.row_stride + 8 * piece;
     UNROLL for (int first = 0; first < N; first += 32) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const auto matrix = [&](int j) { return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0; };
@@ -91,11 +102,9 @@ inline void store_pairs(void* array, const Window& to, Transposer& transposer, P
         }
         __syncwarp();
         UNROLL for (int j = 0; j < 8; j += 4) {
-          const int row = 8 * half + j + line, column = 2 * first + 8 * piece;
-          const uint4 bytes = transposer.at(j + line, piece);
-          if (row < to.rows && column < columns) {
-            *reinterpret_cast<uint4*>(origin + row * to.row_stride + column) = bytes;
-          }
+          const int row = 8 * half + j, column = 2 * first;
+          store_if((line + row < to.rows) & (8 * piece + column < columns),
+                   mine + row * to.row_stride + column, transposer.at(j + line, piece));
         }
       }
     }

@@ -15,18 +15,18 @@ struct Outputs {
   // Stores the rows' statistics, and gives the factors that normalise their outputs.
   void close_rows(const Call& call, const Step& step, int first, const Softmax& softmax,
                   float (&factors)[2]) const {
+    const float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = step.row + first + lane_row() + 8 * half;
-      const float sum = quad_sum(softmax.sum[half]), maximum = softmax.maximum[half];
-      if (row < call.rows && lane_column() == 0) {
-        const i64 at = call.flat_head(step.example, step.head) * call.rows + row;
-        row_max[at] = maximum;
-        row_sum[at] = sum;
-      }
-      const float sink = kHasSink ? scalar::fast_exp(step.sink - maximum * call.scale) : 0;
-      const float boost = kHasDropout ? step.boost : 1;
-      factors[half] = sum == 0 ? 0 : boost * scalar::fast_reciprocal(sum + sink);
+      const float sink = kHasSink ? scalar::fast_exp(step.sink - softmax.maximum[half] * call.scale) : 0;
+      const float factor = (kHasDropout ? step.boost : 1) * scalar::fast_reciprocal(sums[half] + sink);
+      factors[half] = sums[half] == 0 ? 0 : factor;
     }
+    // Each thread of a quad stores one of its four numbers.
+    const bool lower = lane() & 1, is_sum = lane() & 2;
+    const int row = step.row + first + lane_row() + 8 * lower;
+    const float maximum = lower ? softmax.maximum[1] : softmax.maximum[0];
+    float* const to = (is_sum ? row_sum : row_max) + call.flat_head(step.example, step.head) * call.rows;
+    store_if(row < call.rows, to + row, is_sum ? (lower ? sums[1] : sums[0]) : maximum);
   }
 
   // Takes the normalised output, and leaves garbage in it.

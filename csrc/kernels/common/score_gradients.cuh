@@ -79,9 +79,10 @@ struct ScoreGradients : Scores<kTransposed> {
 
  private:
   float term(float (RowTerms::*field)[2], int i) const {
-    const u32 row = this->at(i).tile_row;
-    if constexpr (!kTransposed) return (terms[row / 2].*field)[row % 2];
-    return widen_from_pair<Float32>(terms[row / 2].*field, row % 2, [](auto* at) { return *at; });
+    const auto [own, more] = this->at(i).tile_row;
+    const float* const pair = (terms + own / 2)[more / 2].*field;
+    if constexpr (!kTransposed) return pair[own % 2];
+    return widen_from_pair<Float32>(pair, more % 2, [](auto* at) { return *at; });
   }
 };
 

@@ -21,46 +21,55 @@ struct Scores {
   const char* staged;  // the step's operands in shared memory
   u32 first;           // the tile's row (or column) at which this warp's fragment starts
 
+  // A position in the tile: the thread's own part, and a constant that folds into addresses.
+  struct Position {
+    u32 own, more;
+  };
+
   struct At : Point {
     const char* staged;
-    u32 tile_row, tile_column;
+    Position tile_row, tile_column;
 
     template <int I>
     auto read() const {
       using Format = typename OperandTraits<I>::Format;
-      using Bits = typename Format::Bits;
       constexpr OperandKind kKind = OperandTraits<I>::kKind;
       if constexpr (kKind.staged_at < 0) {
         return Point::read<I>();
       } else {
-        const char* const operand = staged + kKind.staged_at;
-        constexpr bool kHasNeighbour = kTransposed ? !kKind.by_column && kKind.by_row : kKind.by_column;
-        u32 index = kKind.by_column ? tile_column : kKind.by_row ? tile_row : 0;
-        const u32 second = kHasNeighbour ? index % 2 : 0;
-        u32 byte = (index - second) * sizeof(Bits);
-        if constexpr (kKind.by_row && kKind.by_column) byte = swizzled<kTileRows>(tile_row, byte);
-        if constexpr (kHasNeighbour) {
-          return widen_from_pair<Format>(operand + byte, second, [](auto* at) { return *at; });
+        // A thread's elements come in neighbouring pairs, which one load can serve.
+        constexpr bool kIsPaired = kTransposed ? kKind.by_row && !kKind.by_column : kKind.by_column;
+        constexpr u32 kSize = sizeof(typename Format::Bits);
+        const Position along = kKind.by_column ? tile_column : kKind.by_row ? tile_row : Position{};
+        const u32 second = kIsPaired ? along.more % 2 : 0;
+        const u32 own = along.own * kSize, more = (along.more - second) * kSize;
+        const char* from = staged + kKind.staged_at;
+        if constexpr (kKind.by_row && kKind.by_column) {
+          // The two parts of a column have no bit in common, so their sum is their exclusive or.
+          const u32 odd = tile_row.more % 8;
+          from += swizzled<kTileRows>(tile_row.own + odd, own) ^ more % 128;
+          from += swizzled<kTileRows>(tile_row.more - odd, more - more % 128);
         } else {
-          return Format::widen(*reinterpret_cast<const Bits*>(operand + byte));
+          from = from + own + more;
+        }
+        if constexpr (kIsPaired) {
+          return widen_from_pair<Format>(from, second, [](auto* at) { return *at; });
+        } else {
+          return Format::widen(*reinterpret_cast<const typename Format::Bits*>(from));
         }
       }
     }
   };
 
-  // Indices are a part that the thread shares plus a constant, so that they cost one addition.
   At at(int i, float input = 0) const {
-    const u32 down = first + lane_row(), across = lane_column();
-    const u32 own_row = kTransposed ? across : down, own_column = kTransposed ? down : across;
-    const int more_rows = kTransposed ? offset_of(i) : 8 * half_of(i);
-    const int more_columns = kTransposed ? 8 * half_of(i) : offset_of(i);
-    const int row = step.row + own_row, column = step.column + own_column;
+    const Position down{first + lane_row(), 8u * half_of(i)}, across{lane_column(), u32(offset_of(i))};
+    const Position tile_row = kTransposed ? across : down, tile_column = kTransposed ? down : across;
+    const int row = step.row + tile_row.own, column = step.column + tile_column.own;
+    const int more_rows = tile_row.more, more_columns = tile_column.more;
     return {{call, step.example, step.head, row + more_rows, column + more_columns, input,
              float(row) + more_rows, float(column) + more_columns,
              float(column - row) + (more_columns - more_rows)},
-            staged,
-            own_row + more_rows,
-            own_column + more_columns};
+            staged, tile_row, tile_column};
   }
 
   template <int N>

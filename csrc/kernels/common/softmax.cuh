@@ -11,13 +11,13 @@ inline constexpr float kMaximumLag = 8;
 // A weight is exp2(score * gain - maximum * gain), one fused multiply-add. Far from zero, the
 // second product rounds too coarsely or overflows, so the maximum is subtracted first.
 inline bool is_far(float maximum, float gain) {
-  return maximum != -kInfinity && fabsf(maximum * gain) > 256;
+  return (maximum != -kInfinity) & (fabsf(maximum * gain) > 256);
 }
 
 struct Softmax {
   float maximum[2];
   float sum[2];  // this thread's share of its quad's
-  bool far;      // the same in the whole warp
+  int far;      // the same in the whole warp
 
   void reset() { *this = {{-kInfinity, -kInfinity}, {0, 0}, false}; }
 
@@ -32,12 +32,12 @@ struct Softmax {
     if (moved) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const float top = quad_max(peak[half]);
-        const float factor = top == maximum[half] ? 1 : fast_exp2((maximum[half] - top) * gain);
+        const float factor = fast_exp2(top == maximum[half] ? 0 : (maximum[half] - top) * gain);
         sum[half] *= factor;
         maximum[half] = top;
         rescale(half, factor);
       }
-      far = __any_sync(kAllLanes, is_far(maximum[0], gain) || is_far(maximum[1], gain));
+      far = __any_sync(kAllLanes, is_far(maximum[0], gain) | is_far(maximum[1], gain));
     }
 
     float base[2];

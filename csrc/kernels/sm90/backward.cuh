@@ -36,12 +36,12 @@ static_assert(!kBorrowsTransposers || !kMakesQueries, "both warpgroups read all 
 
 struct Shared {
   Stages<KeyTile, kHeldStages> keys;
-  [[no_unique_address]] Stages<ValueTile, kMakesKeys ? kHeldStages : 0> values;
   Stages<QueryTiles, kStreamStages> queries;
-  [[no_unique_address]] Stages<Tile<kTileColumns, kTileRows>, kMakesQueries> score_cotangents;
-  [[no_unique_address]] Stages<OperandStage, kOperandStages> operands;
-  [[no_unique_address]] Stages<Share, kShareStages> shares;
-  [[no_unique_address]] Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
+  Stages<ValueTile, kMakesKeys ? kHeldStages : 0> values;
+  Stages<Tile<kTileColumns, kTileRows>, kMakesQueries> score_cotangents;
+  Stages<OperandStage, kOperandStages> operands;
+  Stages<Share, kShareStages> shares;
+  Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
   Stages<TileTerms, kStreamStages> terms;
   StepQueue steps;
   Pipeline<kHeldStages> key_pipeline;
@@ -143,8 +143,8 @@ struct Backward {
     float scores[kTileRows / 2], cotangents[kTileRows / 2];
     QueryTiles& queries = shared.queries[n];
     shared.query_pipeline.wait(n);
-    multiply_rows(scores, shared.keys[item], warp / 4 * 64, queries.query);
-    if constexpr (kMakesKeys) multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent[0]);
+    multiply_rows(scores, shared.keys[item], warp / 4 * 64, queries.query());
+    if constexpr (kMakesKeys) multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent());
 
     const int flags = shared.steps.flags(n);
     const ScoreGradients<true> tile{{p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[n].pairs};
@@ -164,8 +164,8 @@ struct Backward {
     round_to_operand(scores, weights);
     round_to_operand(cotangents, rounded_cotangents);
     if constexpr (kMakesKeys) pin(rounded_cotangents);
-    const auto accumulate_keys = [&] { accumulate(key_sum, rounded_cotangents, queries.query); };
-    if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent[0]);
+    const auto accumulate_keys = [&] { accumulate(key_sum, rounded_cotangents, queries.query()); };
+    if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent());
     if constexpr (kMakesQueries) {
       differentiate_queries(flags, rounded_cotangents, accumulate_keys);
     } else {

@@ -80,7 +80,7 @@ struct Stages {
   T& operator[](u32 use) { return stages[use % kStages]; }
 };
 
-// Takes no room in a kernel that does without it.
+// For a kernel that does without. It still takes a byte: NVRTC lays out [[no_unique_address]] wrongly.
 template <class T>
 struct Stages<T, 0> {
   T& operator[](u32) { return *reinterpret_cast<T*>(this); }

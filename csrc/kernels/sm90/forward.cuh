@@ -102,7 +102,7 @@ struct Forward {
     arrive_named(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 256);
   }
 
-  void multiply_scores() { multiply_rows(scores, shared.queries[item].query, warp / 4 * 64, shared.keys[n]); }
+  void multiply_scores() { multiply_rows(scores, shared.queries[item].query(), warp / 4 * 64, shared.keys[n]); }
 
   void accumulate_values() {
     shared.value_pipeline.wait(n - 1);

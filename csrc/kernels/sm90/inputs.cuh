@@ -11,9 +11,12 @@ using CotangentTile = Tile<kTileRows, kValueDim>;
 using KeyTile = Tile<kTileColumns, kKeyDim>;
 using ValueTile = Tile<kTileColumns, kValueDim>;
 
-struct QueryTiles {
-  QueryTile query;
-  [[no_unique_address]] Stages<CotangentTile, kIsBackward> out_cotangent;
+// The queries, and in the backward pass the output's cotangent right behind them.
+struct alignas(1024) QueryTiles {
+  char bytes[sizeof(QueryTile) + (kIsBackward ? sizeof(CotangentTile) : 0)];
+
+  QueryTile& query() { return reinterpret_cast<QueryTile&>(bytes); }
+  CotangentTile& out_cotangent() { return *reinterpret_cast<CotangentTile*>(&query() + 1); }
 };
 
 struct alignas(16) TileTerms {
@@ -32,17 +35,17 @@ struct Inputs {
     loader.load<kTileRows, kIsBackward && kHasQueryPadding>(
         filled, sizeof(tiles) + (kIsBackward ? sizeof(tile_terms) : 0),
         [&](Barrier& barrier) {
-          query.load(call, tiles.query, barrier, step.example, step.row, step.head);
+          query.load(call, tiles.query(), barrier, step.example, step.row, step.head);
           if constexpr (kIsBackward) {
-            out_cotangent.load(call, tiles.out_cotangent[0], barrier, step.example, step.row, step.head);
+            out_cotangent.load(call, tiles.out_cotangent(), barrier, step.example, step.row, step.head);
             const i64 row = call.flat_head(step.example, step.head) * padded_rows + step.row;
             load_bytes(&tile_terms, terms + (row >> 1), sizeof(tile_terms), barrier);
           }
         },
         [&](int row) { return holds_query_padding(call, step, step.row + row); },
         [&](int row) {
-          tiles.query.clear_row(row);
-          tiles.out_cotangent[0].clear_row(row);
+          tiles.query().clear_row(row);
+          tiles.out_cotangent().clear_row(row);
         });
   }
 

@@ -28,7 +28,7 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
     }
     const Step& step = shared.steps[n - 1];
     const Window window = p.shape.window(step.example, step.row + 16 * warp, step.head);
-    Transposer& transposer = kBorrowsTransposers ? shared.queries[item].query.borrow(warp) : shared.transposers[warp];
+    Transposer& transposer = kBorrowsTransposers ? shared.queries[item].query().borrow(warp) : shared.transposers[warp];
     store_scaled<Element>(p.query_gradient, window, transposer, sum, p.in.call.scale);
     if constexpr (kBorrowsTransposers) {
       fence_shared();

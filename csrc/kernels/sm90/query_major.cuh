@@ -14,9 +14,9 @@ struct QueryMajorShared {
   Stages<QueryTiles, kHeldStages> queries;
   Stages<KeyTile, kStreamStages> keys;
   Stages<ValueTile, kStreamStages> values;
-  [[no_unique_address]] Stages<OperandStage, kOperandStages> operands;
-  [[no_unique_address]] Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
-  [[no_unique_address]] Stages<TileTerms, kIsBackward ? kHeldStages : 0> terms;
+  Stages<OperandStage, kOperandStages> operands;
+  Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
+  Stages<TileTerms, kIsBackward ? kHeldStages : 0> terms;
   StepQueue steps;
   Pipeline<kHeldStages> query_pipeline;
   Pipeline<kStreamStages> key_pipeline, value_pipeline;

@@ -67,7 +67,7 @@ struct QuerySums {
     float* const sum = reinterpret_cast<float*>(to.sums + tile);
     const float* const staged = reinterpret_cast<const float*>(&share);
 
-    if (n >= kShareStages) drained.wait(n - kShareStages);
+    drained.wait_for_previous(n + 2 - kShareStages);
     if (flags & kFinalKeys && rank > 0) {
       await_turn(turn, rank);
       ready[n].arrive_expecting(sizeof(share));

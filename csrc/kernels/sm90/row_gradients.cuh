@@ -15,8 +15,8 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
   shared.query_pipeline.wait(held);
   shared.key_pipeline.wait(n);
   shared.value_pipeline.wait(n);
-  multiply_rows(scores, queries.query, warp / 4 * 64, shared.keys[n]);
-  multiply_rows(cotangents, queries.out_cotangent[0], warp / 4 * 64, shared.values[n]);
+  multiply_rows(scores, queries.query(), warp / 4 * 64, shared.keys[n]);
+  multiply_rows(cotangents, queries.out_cotangent(), warp / 4 * 64, shared.values[n]);
 
   const int flags = shared.steps.flags(n);
   const ScoreGradients<false> tile{{call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[held].pairs};
