@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.21...3.30)
 project(jax_flash LANGUAGES NONE)
 
 # JAX runs CUDA on Linux only. Elsewhere the package is its Python files.

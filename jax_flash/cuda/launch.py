@@ -249,6 +249,7 @@ def register_handler() -> None:
         launcher = importlib.import_module("jax_flash._launcher")
     except ImportError as error:
         raise RuntimeError(
-            f"jax_flash's kernel launcher cannot be loaded ({error}). Reinstall jax_flash on Linux."
+            f"jax_flash's kernel launcher cannot be loaded ({error}). It is built when jax_flash "
+            "is installed on Linux; to import from a checkout, use `pip install --editable .`."
         ) from error
     jax.ffi.register_ffi_target(FFI_TARGET, launcher.handler(), platform="CUDA")
