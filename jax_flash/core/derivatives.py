@@ -25,7 +25,7 @@ class _Derivative(Operation):
         leaves, tree = jax.tree.flatten(self.inner.describe(arguments))
         for position in self.perturbed:
             leaves[position] = Argument(leaves[position].layout)
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
     def _select(self, arguments: PyTree) -> list[Any]:
         leaves = jax.tree.leaves(arguments)
@@ -39,7 +39,7 @@ class _Derivative(Operation):
             leaves, tree = jax.tree.flatten(arguments)
             for position, array in zip(self.perturbed, arrays, strict=True):
                 leaves[position] = array
-            return self.inner.run(executor, tree.unflatten(leaves))
+            return self.inner.run(executor, jax.tree.unflatten(tree, leaves))
 
         return function
 

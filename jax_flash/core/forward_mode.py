@@ -49,10 +49,12 @@ class _Attention(Operation):
     ) -> list[Array]:
         inputs, saved = arguments
         arrays, tree = jax.tree.flatten(inputs)
-        wanted = Wanted.from_flags(tree.unflatten(i in perturbed for i in range(len(arrays))))
+        wanted = Wanted.from_flags(
+            jax.tree.unflatten(tree, [i in perturbed for i in range(len(arrays))])
+        )
         request = Request(self.problem, placement, self.return_residual)
         gradients = reverse_mode.run_backward(request, inputs, saved, wanted, *cotangents)
-        flat = tree.flatten_up_to(gradients)
+        flat = jax.tree.leaves(gradients, is_leaf=lambda gradient: gradient is None)
         return [jnp.zeros_like(arrays[i]) if flat[i] is None else flat[i] for i in perturbed]
 
 

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jax.tree_util import PyTreeDef
 
 from jax_flash.core.backends import Executor
 from jax_flash.problem import Inputs
@@ -89,19 +88,20 @@ class Call:
 
     operation: Operation
     placement: Placement
-    tree: PyTreeDef
+    # The structure of the arguments.
+    tree: Any
 
     def describe(self, arrays: Sequence[Any]) -> list[Argument]:
-        return jax.tree.leaves(self.operation.describe(self.tree.unflatten(arrays)))
+        return jax.tree.leaves(self.operation.describe(jax.tree.unflatten(self.tree, arrays)))
 
     def results(self, arrays: Sequence[Any]) -> list[Result]:
-        return jax.tree.leaves(self.operation.results(self.tree.unflatten(arrays)))
+        return jax.tree.leaves(self.operation.results(jax.tree.unflatten(self.tree, arrays)))
 
     def run(self, executor: Executor, *arrays: jax.Array) -> list[jax.Array]:
         if 0 in arrays[0].shape:
             # With no queries, every result is empty or an empty sum.
             return [jnp.zeros(result.shape, result.dtype) for result in self.results(arrays)]
-        return jax.tree.leaves(self.operation.run(executor, self.tree.unflatten(arrays)))
+        return jax.tree.leaves(self.operation.run(executor, jax.tree.unflatten(self.tree, arrays)))
 
 
 def describe_inputs(

@@ -22,7 +22,7 @@ from jax_flash.core.operation import Call, Operation, Placement, PyTree
 def bind(operation: Operation, placement: Placement, arguments: PyTree) -> PyTree:
     arrays, tree = jax.tree.flatten(arguments)
     results = _bind(Call(operation, placement, tree), arrays)
-    return jax.tree.structure(operation.results(arguments)).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(operation.results(arguments)), results)
 
 
 def _bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
@@ -78,7 +78,10 @@ def _jvp(
         for position, (array, tangent) in enumerate(zip(arrays, tangents, strict=True))
         if not isinstance(tangent, ad.Zero) and jnp.issubdtype(array.dtype, jnp.floating)
     )
-    arguments = call.tree.unflatten(arrays), [tangents[position] for position in perturbed]
+    arguments = (
+        jax.tree.unflatten(call.tree, arrays),
+        [tangents[position] for position in perturbed],
+    )
     tangents = bind(Jvp(call.operation, perturbed), call.placement, arguments)
     return _bind(call, arrays), jax.tree.leaves(tangents)
 
@@ -87,9 +90,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, marker: Any)
     operation, placement = call.operation, call.placement
     assert isinstance(operation, Jvp)
     inner, perturbed = operation.inner, operation.perturbed
-    primals, tangents = call.tree.unflatten(arrays)
+    primals, tangents = jax.tree.unflatten(call.tree, arrays)
     tree = jax.tree.structure(inner.results(primals))
-    cotangents = tree.unflatten(map(ad.instantiate_zeros, cotangents))
+    cotangents = jax.tree.unflatten(tree, map(ad.instantiate_zeros, cotangents))
     gradients = inner.pull_back(placement, primals, perturbed, cotangents)
     if gradients is None:
         gradients = bind(Vjp(inner, perturbed), placement, (primals, cotangents))

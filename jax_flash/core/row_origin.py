@@ -41,8 +41,9 @@ def _map_exprs(function: Callable[[Expr], Expr], value: Any) -> Any:
         return function(value)
     if isinstance(value, tuple):
         return tuple(_map_exprs(function, item) for item in value)
-    if dataclasses.is_dataclass(value):
-        return type(value)(**{k: _map_exprs(function, v) for k, v in vars(value).items()})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {name: _map_exprs(function, field) for name, field in vars(value).items()}
+        return dataclasses.replace(value, **fields)
     return value
 
 

@@ -52,7 +52,7 @@ class Schedule:
 
 
 # A CPU wants a tile that stays in its cache; an accelerator wants few, large operations.
-CPU = Schedule(rows=256, columns=256, scores=2**19)
+CPU = Schedule(rows=512, columns=512, scores=2**20)
 ACCELERATOR = Schedule(rows=1024, columns=1024, scores=2**24)
 
 

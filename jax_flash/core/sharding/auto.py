@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
+import math
 import os
 import pathlib
 from collections.abc import Sequence
@@ -20,31 +20,36 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_flash.core.backends import Executor
 from jax_flash.core.operation import Call, Layout
-from jax_flash.core.sharding.plan import Plan, ShardFunction, call_axes
+from jax_flash.core.sharding.plan import MeshAxes, Plan, ShardFunction, call_axes
+from jax_flash.core.sharding.tracing import mesh_of
 
 
-def partitioned(call: Call, axis_context: Any) -> ShardFunction:
+def partitioned(call: Call, mesh: AbstractMesh, axis_context: Any) -> ShardFunction:
     if isinstance(axis_context, mlir.SPMDAxisContext):
         devices = axis_context.mesh.devices if isinstance(axis_context.mesh, Mesh) else None
     else:
         devices = axis_context.device_assignment
     # Without the devices, or without Shardy, the compiler gathers what it cannot split itself.
-    if devices is None or np.size(devices) == 1 or not jax.config.jax_use_shardy_partitioner:
+    if devices is None or not jax.config.jax_use_shardy_partitioner:
+        return call.run
+    if np.size(devices) == math.prod(
+        mesh.shape[a] for a in (*mesh.manual_axes, *mesh.explicit_axes)
+    ):
         return call.run
     return functools.partial(_run, call, np.asarray(devices))
 
 
 def _run(call: Call, devices: np.ndarray, executor: Executor, *arrays: Array) -> list[Array]:
-    outer = jax.typeof(arrays[0]).sharding.mesh
+    mesh = mesh_of([jax.typeof(array) for array in arrays])
     count = len(arrays)
+    scalars, executor_tree = jax.tree.flatten(executor)
 
-    def partition(mesh: Mesh, operands: Sequence[Any], _: Any) -> Any:
-        whole, group = operands[:count], mesh
-        if outer.manual_axes:
-            # Shardings now cover one manual group of devices, but collectives need them all.
-            mesh = Mesh(devices.reshape(outer.axis_sizes), outer.axis_names)
-            first = tuple(slice(None) if a in outer.auto_axes else 0 for a in outer.axis_names)
-            group = Mesh(mesh.devices[first], outer.auto_axes)
+    def run_flat(run: ShardFunction, *flat: Array) -> list[Array]:
+        return run(jax.tree.unflatten(executor_tree, flat[count:]), *flat[:count])
+
+    def partition(_: Mesh, operands: Sequence[Any], results: Any) -> Any:
+        every_device, group = _prime_meshes(mesh, devices)
+        whole = operands[:count]
         specs = [_spec_of(operand, group) for operand in whole[:2]]
         plan = Plan.choose(group.shape, whole[0], whole[1], specs)
         in_specs, out_specs = plan.specs(call, whole)
@@ -52,59 +57,76 @@ def _run(call: Call, devices: np.ndarray, executor: Executor, *arrays: Array) ->
         def run_shard(*flat: Array) -> list[Array]:
             # This is traced while compiling, under whatever mesh the caller has set.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return unflattened(plan.per_shard(call, whole, call.run), *flat)
+                return run_flat(plan.per_shard(call, whole, call.run), *flat)
 
-        in_specs += (PartitionSpec(),) * (len(operands) - count)
+        in_specs += (PartitionSpec(),) * len(scalars)
         return (
-            mesh,
+            every_device,
             run_shard,
             [NamedSharding(group, spec) for spec in out_specs],
             tuple(NamedSharding(group, spec) for spec in in_specs),
         )
 
-    scalars, executor_tree = jax.tree.flatten(executor)
-
-    def unflattened(run: ShardFunction, *flat: Array) -> list[Array]:
-        return run(executor_tree.unflatten(flat[count:]), *flat[:count])
-
-    def rule(mesh: Mesh, *_: Any) -> tuple[str, dict[str, Any]]:
-        return _sharding_rule(call, outer if outer.manual_axes else mesh, arrays, len(scalars))
-
-    function = custom_partitioning(lambda *flat: unflattened(call.run, *flat))
-    function.def_partition(partition, sharding_rule=rule)
+    # `custom_partitioning` refuses a function that holds constants, and `jit` hides them.
+    function = custom_partitioning(jax.jit(lambda *flat: run_flat(call.run, *flat)))
+    function.def_partition(
+        partition,
+        decode_shardings=False,
+        sharding_rule=lambda *_: _sharding_rule(call, mesh, arrays, len(scalars)),
+    )
     # What `partition` builds is not in the module, so it would not be in a cache's key.
     with set_xla_metadata(jax_flash=_fingerprint(call)):
         return function(*arrays, *scalars)
 
 
-def _spec_of(operand: Any, mesh: Mesh) -> Sequence[Any]:
-    if isinstance(operand.sharding, NamedSharding) and operand.sharding.mesh.size == mesh.size:
-        return operand.sharding.spec
-    return _guess(operand, mesh)
+def _prime_meshes(mesh: AbstractMesh, devices: np.ndarray) -> tuple[Mesh, Mesh]:
+    """A mesh of all devices, for collectives, and one of a manual group, for shardings.
+
+    Axes of prime size can express a split by part of a mesh axis, or with no mesh at all.
+    """
+    shape = {"devices": devices.size} if mesh.empty else mesh.shape
+    sizes, in_group = {}, {}
+    for axis, size in shape.items():
+        for position, prime in enumerate(_prime_factors(size)):
+            sizes[f"{axis}:{position}"] = prime
+            in_group[f"{axis}:{position}"] = axis not in mesh.manual_axes
+    grid = devices.reshape(*sizes.values())
+    group = grid[(*(slice(None) if kept else 0 for kept in in_group.values()), ...)]
+    return Mesh(grid, tuple(sizes)), Mesh(group, tuple(filter(in_group.get, sizes)))
 
 
-def _guess(operand, mesh):
-    try:
-        tiles = [s // t for s, t in zip(operand.shape, operand.sharding.shard_shape(operand.shape))]
-    except Exception:
-        return ()
-    spec = [()] * operand.ndim
-    for a, s in mesh.shape.items():
-        if (d := next((d for d, t in enumerate(tiles) if t > 1 and t % s == 0), None)) is not None:
-            spec[d] += (a,)
-            tiles[d] //= s
-    return spec
+def _prime_factors(number: int) -> list[int]:
+    prime = next((p for p in range(2, number + 1) if number % p == 0), None)
+    return [] if prime is None else [prime, *_prime_factors(number // prime)]
+
+
+def _spec_of(operand: Any, group: Mesh) -> list[MeshAxes]:
+    """Reads a sharding off the steps between shards. A misreading would only cost a transfer."""
+    # The public ways to ask refuse a sharding over one manual group.
+    tiled = operand.sharding._to_xla_hlo_sharding(operand.ndim)
+    if not tiled.is_tiled() or tiled.num_devices() != group.size:
+        return []
+    place_of_device = np.argsort(tiled.tile_assignment_devices()).reshape(group.axis_sizes)
+    tiles = np.unravel_index(place_of_device, tiled.tile_assignment_dimensions())
+
+    def splitting(tile: np.ndarray) -> MeshAxes:
+        steps = {name: np.diff(tile, axis=i).flat[0] for i, name in enumerate(group.axis_names)}
+        return tuple(sorted(filter(steps.get, steps), key=steps.__getitem__, reverse=True))
+
+    return [splitting(tile) for tile in tiles[: operand.ndim]]
 
 
 def _sharding_rule(
-    call: Call, mesh: Mesh | AbstractMesh, arrays: Sequence[Any], scalars: int
+    call: Call, mesh: AbstractMesh, arrays: Sequence[Any], scalars: int
 ) -> tuple[str, dict[str, Any]]:
     """Tells Shardy which axes of the arguments and results go together."""
     batch_rank = arrays[0].ndim - 3
     heads, key_heads = arrays[0].shape[-2], arrays[1].shape[-2]
     # Tying the heads makes Shardy split key heads by a part of a mesh axis if they are too few,
     # and no PartitionSpec can say that.
-    splits = [size for size in mesh.shape.values() if heads % size == 0]
+    splits = [
+        size for axis, size in mesh.shape.items() if axis in mesh.auto_axes and heads % size == 0
+    ]
     tied = key_heads > 1 and all(key_heads % size == 0 for size in splits)
     grouped = tied and heads > key_heads
     factors: dict[Any, str] = {axis: f"batch{axis}" for axis in range(batch_rank)}

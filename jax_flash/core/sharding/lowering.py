@@ -30,7 +30,7 @@ def lower(
     if annotation is not None:
         run = functools.partial(_run_annotated, call, annotation)
     elif mesh.empty or mesh.auto_axes:
-        run = auto.partitioned(call, context.module_context.axis_context)
+        run = auto.partitioned(call, mesh, context.module_context.axis_context)
     if mesh.explicit_axes:
         run = functools.partial(_run_explicit, call, run, mesh)
     return mlir.lower_fun(functools.partial(run, executor))(context, *values)

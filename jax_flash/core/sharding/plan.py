@@ -59,7 +59,11 @@ class Plan:
                 if axis is not None and not splits[axis]:
                     taken = {name for names in splits.values() for name in names}
                     splits[axis] = dividing(tuple(a for a in split if a not in taken), sizes[axis])
-        splits["key_heads"] = dividing(splits["heads"], key.shape[-2])
+        key_heads = dividing(splits["heads"], key.shape[-2])
+        if key_heads != splits["heads"] and len(specs) > 1:
+            # Too few to go round. Splitting them further than they come would gather dK and dV.
+            key_heads = key_heads[: len(mesh_axes(specs[1], key.ndim)[-2])]
+        splits["key_heads"] = key_heads
         return cls(mesh_shape, batch_rank, splits)
 
     def _split(self, layout: Layout, shape: Sequence[int]) -> list[MeshAxes]:

@@ -71,7 +71,7 @@ def place(
     if annotation is not None and mesh.empty:
         # Nothing else may tell jit which devices to use.
         arrays[0] = lax.with_sharding_constraint(arrays[0], sharding)
-    return tree.unflatten(arrays), annotation
+    return jax.tree.unflatten(tree, arrays), annotation
 
 
 def _resolve(
