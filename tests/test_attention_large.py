@@ -1,4 +1,4 @@
-"""Sizes beyond 32-bit offsets and CUDA's grid limits. The inputs are drawn on the device."""
+"""Sizes of real models, and beyond 32-bit offsets and CUDA's grids, with inputs made on the GPU."""
 
 import functools
 
@@ -9,8 +9,6 @@ import pytest
 from harness import Call, assert_close, assert_same_bits, bfloat16, expect
 from harness.calls import attention_on, stage
 from harness.options import documents
-
-pytestmark = pytest.mark.large
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -34,37 +32,42 @@ def pick(arrays, where):
     return jax.device_get(jax.jit(lambda arrays: jax.tree.map(lambda x: x[where], arrays))(arrays))
 
 
-def check_examples(backend, call, examples):
+def check_part(backend, call, where):
+    """`where` picks examples or heads, which must equal themselves run alone."""
     __tracebackhide__ = True
     function, arguments = stage(attention_on(backend), call)
-    results = pick(jax.jit(function)(*arguments), np.array(examples))
-    assert_close(results, expect(Call(**pick(vars(call), np.array(examples))))[0])
+    results = pick(jax.jit(function)(*arguments), where)
+    part = call.replace(
+        **pick(call.differentiable() | {"out_cotangent": call.out_cotangent}, where)
+    )
+    assert_close(results, expect(part)[0])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("B", "T", "S", "N", "K", "H"),
     [(8300, 1, 1, 16, 16, 128), (8300, 128, 3, 16, 1, 128), (8300, 2, 128, 16, 16, 128)],
     ids=["one token", "q over 4 GiB", "k and v over 4 GiB"],
 )
 def test_32_bit_offsets(backend, B, T, S, N, K, H):
-    check_examples(backend, device_call(B, T, S, N, K, H), [0, 4096, 8192, B - 1])
+    check_part(backend, device_call(B, T, S, N, K, H), np.array([0, 4096, 8192, B - 1]))
 
 
+@pytest.mark.large
 def test_bias_over_4_gib(backend):
     B, T, N = 1152, 1024, 2
     call = device_call(B, T, T, N, N, 64, bias=noise(99, (B, N, T, T)))
-    check_examples(backend, call, [B - 1])
+    check_part(backend, call, np.s_[-1:])
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("B", "N"), [(70_000, 1), (1, 70_000)])
 def test_more_examples_or_heads_than_a_grid_axis_holds(backend, B, N):
     call = device_call(B, 3, 5, N, N, 64)
-    function, arguments = stage(attention_on(backend), call)
-    where = np.s_[-5000:] if B > N else np.s_[:, :, -5000:]
-    results = pick(jax.jit(function)(*arguments), where)
-    assert_close(results, expect(Call(**pick(vars(call), where)))[0])
+    check_part(backend, call, np.s_[-5000:] if B > N else np.s_[:, :, -5000:])
 
 
+@pytest.mark.large
 def test_131072_tokens_with_new_documents_at_every_step(backend):
     T = 131_072
     call = device_call(1, T, T, 2, 1, 128, is_causal=True, segment_ids=documents([T]))
@@ -77,3 +80,11 @@ def test_131072_tokens_with_new_documents_at_every_step(backend):
         assert_same_bits(jax.device_get(function(*arguments)), jax.device_get(results))
         alone = Call(options={"is_causal": True}, **pick(arrays, np.s_[:, -last:]))
         assert_close(pick(results, np.s_[:, -last:]), expect(alone)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("H", [64, 128, 256])
+def test_a_training_step_that_fills_the_gpu_many_times(backend, H, is_causal):
+    call = device_call(4, 2048, 2048, 16, 16, H, is_causal=is_causal)
+    check_part(backend, call, np.s_[2:3, :, 11:12])

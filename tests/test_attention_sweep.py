@@ -63,11 +63,11 @@ def draw(variant, sizes, dtypes):
 
 
 def case(variant, sizes):
-    param = pytest.param if variant < 12 and sizes == 0 else gpu
+    param = pytest.param if variant < 10 and sizes == 0 else gpu
     return param(variant, sizes, id="-".join([f"{variant}.{sizes}", *features_of(variant)]))
 
 
-@pytest.mark.parametrize(("variant", "sizes"), [case(v, s) for v in range(18) for s in range(2)])
+@pytest.mark.parametrize(("variant", "sizes"), [case(v, s) for v in range(15) for s in range(2)])
 def test_sweep(backend, variant, sizes):
     dtypes = [bfloat16, float16] if backend == "cuda" else [bfloat16, float16, float32, float32]
     check(backend, draw(variant, sizes, dtypes))

@@ -56,7 +56,7 @@ def relative_table(N):
 
 def prefix_lm(prefixes):
     def mod(b, h, q_idx, kv_idx, prefixes):
-        return (kv_idx <= q_idx) | (kv_idx < prefixes[b])
+        return (kv_idx <= q_idx) | (kv_idx < jnp.asarray(prefixes)[b])
 
     return Partial(mod, prefixes=np.array(prefixes, np.int32))
 

@@ -1,0 +1,30 @@
+"""The bounds are tight enough to catch the smallest faults that a kernel is likely to have."""
+
+import numpy as np
+import pytest
+from harness import bfloat16, expect, random_call
+from harness.compare import verdict
+from harness.options import band
+
+
+def rounded_results(call):
+    return {name: x.value.astype(x.dtype) for name, x in expect(call)[0].items()}
+
+
+@pytest.mark.parametrize("fault", [{"keys": 499}, {"left": 199}], ids=["last key", "window"])
+def test_one_key_in_hundreds_shows_in_every_array(fault):
+    call = random_call(1, 500, **band(left=200, B=1))
+    faulty = call.replace(**band(**{"left": 200} | fault, B=1))
+    assert verdict(rounded_results(call), expect(call)[0]) is None
+    assert verdict(rounded_results(faulty), expect(call)[0]).endswith("right: none")
+
+
+def test_a_failure_says_what_and_where():
+    call = random_call(2, 100, **band(queries=90))
+    results = rounded_results(call)
+    results["dq"][1, 64:80, 0, 8:16] = np.nan
+    results["out"][0, 95] = bfloat16.type(1e-30)
+    out, dq, right = verdict(results, expect(call)[0]).split(" | ")
+    assert "example 0/2 row 95/100" in out
+    assert "128 NaN" in dq and "example 1/2 row 64-79/100 head 0/2 feature 8-15/64" in dq
+    assert right == "right: residual dk dv"
