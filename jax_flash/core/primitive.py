@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_flash.core import sharding
 from jax_flash.core.backends import Executor
 from jax_flash.core.derivatives import Jvp, Vjp
 from jax_flash.core.operation import Call, Operation, Placement, PyTree
+from jax_flash.core.passes import Forward
 
 
 def bind(operation: Operation, placement: Placement, arguments: PyTree) -> PyTree:
@@ -47,6 +48,8 @@ def _primitive(name: str) -> Primitive:
     ad.primitive_jvps[primitive] = _jvp
     if name == Jvp.name:
         ad.primitive_transposes[primitive] = _transpose
+    if name == Forward.name:
+        partial_eval.dce_rules[primitive] = _drop_unused_outputs
     for platform in (None, "cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     return primitive
@@ -100,6 +103,21 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, marker: Any)
         gradient if ad.is_undefined_primal(tangent) else None
         for gradient, tangent in zip(gradients, tangents, strict=True)
     ]
+
+
+def _drop_unused_outputs(
+    used: list[bool], equation: JaxprEqn
+) -> tuple[list[bool], JaxprEqn | None]:
+    """Under `jax.checkpoint`, the first forward pass need not write what only a backward reads."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    lean = dataclasses.replace(call, operation=Forward(call.operation.problem, for_backward=False))
+    count = len(lean.results([variable.aval for variable in equation.invars]))
+    if not any(used[count:]):
+        parameters = equation.params | {"call": lean}
+        equation = equation.replace(outvars=equation.outvars[:count], params=parameters)
+    return [True] * len(equation.invars), equation
 
 
 def _lower(
