@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_flash.cuda import plan
 from jax_flash.cuda.device import target
-from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, item_order, new_ticket, planner
+from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, call_params, item_order, new_ticket, planner
 from jax_flash.cuda.launch import Result, launch
 from jax_flash.cuda.layout import Layout, ceil_div, pad_last_axis, round_up, sequence_params
 from jax_flash.cuda.operand_gradient import operand_gradient
@@ -19,8 +19,6 @@ from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Cotangents, Gradients, Inputs, Problem, Saved
 
 _ROW_TERM_THREADS = 256
-# A block waits less for its turn at the queries' gradient if the one before it started long ago.
-_LEAST_SECTION = 8
 
 
 def backward(
@@ -69,16 +67,15 @@ def _prepare(
     query_gradient = Result(layout.query.shape, layout.query.dtype)
     counters = Result((1 + heads * ceil_div(sizes.rows, first.rows),), np.uint32)
 
-    # The variant does not matter to this kernel, so all share one.
-    bare = dataclasses.replace(layout, score_operands=())
+    problem = variant.problem
+    bare = Variant(Problem(problem.out_dtype, problem.scale, dropout=problem.dropout), layout)
     tiling = plan.Tiling(Makes.OUTPUT, 0, first.value_dim, 64 if first.value_dim > 64 else 128, 128)
     name = "jax_flash_row_terms"
     arrays = launch(
-        Variant(Problem(layout.query.dtype), bare).source(
-            "common/row_terms.cuh", name, tiling, _ROW_TERM_THREADS, {}
-        ),
+        bare.source("common/row_terms.cuh", name, tiling, _ROW_TERM_THREADS, {}),
         name,
         {
+            "call": call_params(bare),
             "rounded": pad_last_axis(saved.rounded),
             "remainder": pad_last_axis(saved.remainder),
             "out_cotangent": out_cotangent,
@@ -90,12 +87,9 @@ def _prepare(
             "query_gradient": query_gradient,
             "counters": counters,
             "counter_count": np.int64(counters.shape[0]),
-            "rows": np.int32(sizes.rows),
             "padded_rows": np.int32(padded_rows),
-            "heads": np.int32(sizes.heads),
             "key_pieces": np.int32(sizes.key_features // 8),
             "value_pieces": np.int32(sizes.value_features // 8),
-            "scale": np.float32(variant.problem.scale),
         },
         blocks=heads * ceil_div(padded_rows, tiling.rows),
         threads=_ROW_TERM_THREADS,
@@ -136,7 +130,8 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         sums = Result((tiles, tiling.share_bytes // 4), np.float32)
 
     units = sizes.examples * sizes.key_heads * count
-    section = plan.section(target(), units, call.column_tiles, _LEAST_SECTION)
+    causal = call.variant.problem.band.upper is not None
+    section = plan.backward_section(target(), sizes, tiling, units, causal)
     arrays = call.launch(
         "backward",
         item_order(ticket, units, call.column_tiles, section),

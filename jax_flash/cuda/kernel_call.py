@@ -20,12 +20,12 @@ from jax_flash.problem import Problem
 
 _SWIZZLE_BYTES = 128
 _NO_TENSOR = TensorMap(None, (), (), 0)
-_TILE_MAP_THREADS = 512
+_TILE_MAP_THREADS = 128
 
 
 def planner(variant: Variant) -> plan.Planner:
     problem = variant.problem
-    is_plain = not any([problem.score, problem.dropout, problem.mask])
+    is_plain = not any([problem.dropout, problem.band.lower, problem.segments])
     return plan.Planner(target(), variant.layout.sizes, variant.footprints, is_plain)
 
 
@@ -89,7 +89,7 @@ class KernelCall:
             "value": self._source(layout.value, tiling.columns),
             "out_cotangent": self._source(backward.out_cotangent if backward else None, tiling.rows),
             "operand_maps": {"items": maps} if maps else {},
-            "call": self._call(self._tile_map()),
+            "call": call_params(self.variant, self._tile_map()),
             "terms": backward.terms if backward else None,
             "padded_rows": np.int32(backward.terms.shape[-2] if backward else 0),
         }
@@ -103,27 +103,6 @@ class KernelCall:
         return {
             "map": _NO_TENSOR if array is None else self._tensor_map(array, (1, positions, 1)),
             "batch": batch.stride_params(batch.shape if array is None else array.shape),
-        }
-
-    def _call(self, visits: Array | Result | None) -> dict[str, Any]:
-        layout = self.variant.layout
-        batch, sizes = layout.batch, layout.sizes
-        map_shape = (*batch.shape, 1, 0, 0) if visits is None else visits.shape
-        operands = [x.params(batch, used=used) for x, used in self.variant.operands()]
-        return {
-            "batch": batch.shape_params(batch.shape),
-            "examples": batch.stride_params(batch.shape),
-            "heads": np.int32(sizes.heads),
-            "group": np.int32(sizes.group),
-            "rows": np.int32(sizes.rows),
-            "columns": np.int32(sizes.columns),
-            "scale": np.float32(self.variant.problem.scale),
-            "map": {
-                "visits": visits,
-                "batch": batch.stride_params(map_shape),
-                "heads": np.int32(map_shape[-3]),
-            },
-            "operands": {"items": operands} if operands else {},
         }
 
     def _tile_map(self) -> Array | None:
@@ -140,19 +119,42 @@ class KernelCall:
         )
         # Only the tile's sides matter, so all head dims share one kernel.
         tiling = plan.Tiling(plan.Makes.OUTPUT, 0, 0, self.tiling.rows, self.tiling.columns)
-        call = KernelCall(Variant(visibility, layout), tiling)
+        variant = Variant(visibility, layout)
         hooks = band_hooks(problem) | mask_hooks(problem)
         batch_shape, heads = layout.extent(operands_used(*hooks.values()))
-        visits = Result((*batch_shape, heads, self.row_tiles, self.column_tiles), np.int32)
+        words = 2 * ceil_div(self.column_tiles, 32)
+        bits = Result((*batch_shape, heads, self.row_tiles, words), np.uint32, zeroed=True)
         name = "jax_flash_tile_map"
         return launch(
-            call.variant.source("common/tile_map.cuh", name, tiling, _TILE_MAP_THREADS, {}),
+            variant.source("common/tile_map.cuh", name, tiling, _TILE_MAP_THREADS, {}),
             name,
-            {"call": call._call(visits), "batch": layout.batch.shape_params(batch_shape)},
-            blocks=math.prod(visits.shape[:-1]),
+            {"call": call_params(variant, bits), "batch": layout.batch.shape_params(batch_shape)},
+            blocks=math.prod(bits.shape[:-1]) * ceil_div(self.column_tiles, _TILE_MAP_THREADS // 32),
             threads=_TILE_MAP_THREADS,
             shared_bytes=0,
-        )[visits]
+        )[bits]
+
+
+def call_params(variant: Variant, bits: Array | Result | None = None) -> dict[str, Any]:
+    layout = variant.layout
+    batch, sizes = layout.batch, layout.sizes
+    map_shape = (*batch.shape, 1, 0, 0) if bits is None else bits.shape
+    operands = [x.params(batch, used=used) for x, used in variant.operands()]
+    return {
+        "batch": batch.shape_params(batch.shape),
+        "examples": batch.stride_params(batch.shape),
+        "heads": np.int32(sizes.heads),
+        "group": np.int32(sizes.group),
+        "rows": np.int32(sizes.rows),
+        "columns": np.int32(sizes.columns),
+        "scale": np.float32(variant.problem.scale),
+        "map": {
+            "bits": bits,
+            "batch": batch.stride_params(map_shape),
+            "heads": np.int32(map_shape[-3]),
+        },
+        "operands": {"items": operands} if operands else {},
+    }
 
 
 def new_ticket() -> Result:

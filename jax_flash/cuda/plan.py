@@ -17,6 +17,7 @@ from jax_flash.cuda.layout import Sizes, ceil_div, round_up
 
 MAX_HEAD_DIM = 256
 
+_L2_BYTES = 28 << 20
 _ROW_TERM_BYTES = 12
 _TRANSPOSER_BYTES_PER_WARPGROUP = 4096
 _QUEUE_AND_BARRIER_BYTES = 896
@@ -116,7 +117,7 @@ class Planner:
     target: Target
     sizes: Sizes
     operands: Mapping[int, Footprint]
-    # Whether a mod or dropout needs registers of its own.
+    # Whether no mod or dropout needs registers, and no window or mask favours small tiles.
     is_plain: bool
 
     @property
@@ -131,8 +132,7 @@ class Planner:
             # pays unless its rows are mostly past the end.
             wasted = round_up(self.sizes.rows, 192) / round_up(self.sizes.rows, 128)
             if max(self.dims) <= 64:
-                if wasted < 1.1:
-                    yield Tiling(Makes.OUTPUT, *self.dims, 192, 128, 2, 3)
+                if wasted < 1.1 and self.is_plain:
                     yield Tiling(Makes.OUTPUT, *self.dims, 192, 128, 2, 2)
                     yield Tiling(Makes.OUTPUT, *self.dims, 192, 128, 1, 2)
                 yield Tiling(Makes.OUTPUT, *self.dims, 128, 128, 2, 3)
@@ -215,6 +215,15 @@ def section(target: Target, units: int, tiles: int, least: int = 1) -> int:
     """How many units run interleaved: two items a block, so that short ones can fill the tail."""
     wanted = max(least, ceil_div(2 * target.multiprocessors, tiles))
     return ceil_div(units, max(1, units // wanted))
+
+
+def backward_section(target: Target, sizes: Sizes, tiling: Tiling, units: int, causal: bool) -> int:
+    """A block waits less for its turn at the queries' gradient if the one before it started long
+    ago, but what that one left behind should still be in L2."""
+    step_bytes = 2 * tiling.rows * (tiling.key_dim + tiling.value_dim) + tiling.share_bytes
+    steps = sizes.group * sizes.rows / tiling.rows / (2 if causal else 1)
+    least = min(max(int(_L2_BYTES / (steps * step_bytes)), 8), 32)
+    return section(target, units, ceil_div(sizes.columns, tiling.columns), least)
 
 
 def run_length(target: Target, items: int, steps: int) -> int:

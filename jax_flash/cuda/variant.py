@@ -182,7 +182,7 @@ class Variant:
     ) -> dict[str, Constant]:
         # Between them they hold all of the registers that the block starts with.
         producer, consumer = {2: (40, 232), 3: (32, 160)}[tiling.warpgroups]
-        if tiling.tuning & 2 or tiling.makes == Makes.KEYS | Makes.VALUES:
+        if tiling.holds_keys:
             producer, consumer = 24, 240
         return {
             "kWarpgroups": tiling.warpgroups,

@@ -30,9 +30,14 @@ struct Operand {
   int last_column;
 };
 
-// Where the visits that tile_map.cuh found are kept: (example, head, row tile, column tile).
+// A bit for each of 32 column tiles: whether any of its pairs is visible, and whether any is hidden.
+struct alignas(8) TileBits {
+  u32 visible, hidden;
+};
+
+// What tile_map.cuh finds: (example, head, row tile, column tile / 32).
 struct TileMap {
-  int* visits;
+  TileBits* bits;
   BatchStrides batch;
   int heads;  // 1 if all heads share it
 };
@@ -77,20 +82,15 @@ struct BasicPoint {
   }
 
   template <int I>
-  int clamped_column() const {
-    const int last = call.operands[kFirstOperand + I].last_column;
-    return Traits<I>::kKind.by_column ? min(column, last) : 0;
-  }
-
-  template <int I>
   auto read() const {
     using Format = typename Traits<I>::Format;
+    const int last = call.operands[kFirstOperand + I].last_column;
     if constexpr (Traits<I>::kKind.even_width) {
-      const int pair = min(column >> 1, call.operands[kFirstOperand + I].last_column >> 1);
+      const int pair = min(column >> 1, last >> 1);
       return widen_from_pair<Format>(row_start<I>() + 2 * pair, column & 1,
                                      [](auto* at) { return __ldg(at); });
     } else {
-      return lookup<I>(clamped_column<I>());
+      return lookup<I>(Traits<I>::kKind.by_column ? min(column, last) : 0);
     }
   }
 

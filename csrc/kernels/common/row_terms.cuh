@@ -6,6 +6,7 @@
 namespace jax_flash {
 
 struct Params {
+  Call call;
   const uint4 *rounded, *remainder, *out_cotangent;
   const float *row_max, *denominator, *residual_cotangent;
   RowTerms* terms;
@@ -13,9 +14,8 @@ struct Params {
   uint4* query_gradient;
   u32* counters;
   i64 counter_count;
-  int rows, padded_rows, heads;
+  int padded_rows;
   int key_pieces, value_pieces;  // 16-byte pieces in a head
-  float scale;
 };
 
 inline constexpr int kLanesPerRow = kValueDim > 32 ? 8 : 4;
@@ -38,22 +38,26 @@ inline float dot_pieces(const uint4& rounded, const uint4& remainder, const uint
 
 // A block takes kTileRows queries of one head. Neighbouring blocks take neighbouring heads.
 inline void run(const Params& p) {
+  const Call& call = p.call;
   for (i64 i = i64{blockIdx.x} * kThreads + threadIdx.x; i < p.counter_count; i += i64{gridDim.x} * kThreads) {
     p.counters[i] = 0;
   }
-  const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = blockIdx.x % p.heads;
-  const i64 example = blockIdx.x / p.heads / tiles, flat_head = example * p.heads + head;
-  const int first_row = blockIdx.x / p.heads % tiles * kTileRows + threadIdx.x / kLanesPerRow;
+  const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = blockIdx.x % call.heads;
+  const i64 example = blockIdx.x / call.heads / tiles, flat_head = example * call.heads + head;
+  const int first_row = blockIdx.x / call.heads % tiles * kTileRows + threadIdx.x / kLanesPerRow;
   const int first_piece = threadIdx.x % kLanesPerRow;
-  const auto token = [&](int row) { return (example * p.rows + row) * p.heads + head; };
+  const auto token = [&](int row) { return (example * call.rows + row) * call.heads + head; };
+
+  // The boost is 0 only where nothing is kept.
+  const float boost = fmaxf(dropout_boost(Point{call, int(example), 0}), 1);
 
   // All loads come first, so that they are in flight together.
   constexpr int kPasses = kTileRows / kRowsPerPass;
   float deltas[kPasses] = {}, maxima[kPasses], denominators[kPasses];
   UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-    const int row = min(first_row + pass * kRowsPerPass, p.rows - 1);
-    maxima[pass] = __ldg(p.row_max + flat_head * p.rows + row);
-    denominators[pass] = __ldg(p.denominator + flat_head * p.rows + row);
+    const int row = min(first_row + pass * kRowsPerPass, call.rows - 1);
+    maxima[pass] = __ldg(p.row_max + flat_head * call.rows + row);
+    denominators[pass] = __ldg(p.denominator + flat_head * call.rows + row);
     UNROLL for (int done = 0; done < kValueDim / 8; done += kLanesPerRow) {
       const int piece = done + first_piece;
       const i64 at = token(row) * p.value_pieces + min(piece, p.value_pieces - 1);
@@ -64,8 +68,8 @@ inline void run(const Params& p) {
 
   UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     const int row = first_row + pass * kRowsPerPass;
-    const float maximum = maxima[pass], denominator = denominators[pass], gain = p.scale * kLog2E;
-    const bool exists = row < p.rows;
+    const float maximum = maxima[pass], denominator = denominators[pass], gain = call.scale * kLog2E;
+    const bool exists = row < call.rows;
     // A row of NaN has no maximum either, but its NaN must show.
     const bool empty = !exists || (maximum == -kInfinity && denominator == denominator);
     float delta = deltas[pass];
@@ -78,12 +82,12 @@ inline void run(const Params& p) {
       }
     }
     if (first_piece != 0 || row >= p.padded_rows) continue;
-    if (exists) p.row_term[flat_head * p.rows + row] = empty ? 0 : delta;
-    if (!empty && p.residual_cotangent) delta -= p.residual_cotangent[flat_head * p.rows + row];
+    if (exists) p.row_term[flat_head * call.rows + row] = empty ? 0 : delta;
+    if (!empty && p.residual_cotangent) delta -= p.residual_cotangent[flat_head * call.rows + row];
     const bool far = !empty && is_far(maximum, gain);
     RowTerms& terms = p.terms[(flat_head * p.padded_rows + row) / 2];
-    terms.shift[row % 2] = empty ? -kInfinity : -log2f(denominator) - (far ? 0 : maximum * gain);
-    terms.delta[row % 2] = empty ? 0 : delta;
+    terms.shift[row % 2] = empty ? -kInfinity : log2f(boost) - log2f(denominator) - (far ? 0 : maximum * gain);
+    terms.delta[row % 2] = empty ? 0 : delta / boost;
     terms.base[row % 2] = far ? maximum : 0;
   }
 }

@@ -9,6 +9,7 @@ namespace jax_flash {
 
 // What row_terms.cuh prepares, for two neighbouring queries. A weight is
 // exp2((score - base) * gain + shift), and `base` is zero unless the row's maximum is far.
+// Dropout's boost is folded in: it multiplies the weight and divides `delta`.
 struct alignas(8) RowTerms {
   float shift[2], delta[2], base[2];
 };
@@ -16,6 +17,7 @@ struct alignas(8) RowTerms {
 // `terms` are the tile's, in shared memory.
 template <bool kTransposed>
 struct ScoreGradients : Scores<kTransposed> {
+  using At = typename Scores<kTransposed>::At;
   const RowTerms* terms;
 
   bool is_any_far() const {
@@ -27,7 +29,7 @@ struct ScoreGradients : Scores<kTransposed> {
     return __any_sync(kAllLanes, far);
   }
 
-  // Turns modified and masked scores into the weights before dropout.
+  // Turns modified and masked scores into weights.
   template <int N>
   void weigh(float (&scores)[N], bool far) const {
     const float gain = this->call.scale * kLog2E;
@@ -41,25 +43,21 @@ struct ScoreGradients : Scores<kTransposed> {
     }
   }
 
-  // The cotangent of element i's modified score, divided by its weight and the call's scale.
-  float centered(int i, float weight_cotangent) const {
-    const float kept = dropout_keeps(this->at(i)) ? weight_cotangent : 0;
-    return fmaf(kept, kHasDropout ? this->step.boost : 1, -term(&RowTerms::delta, i));
-  }
-
-  // Turns `scores` into weights, and `cotangents` of the weights into those of whatever
-  // `derivative` differentiates the score function by. `await_cotangents` is called as late as
-  // registers allow: a derivative that varies within the tile is used at once, not kept.
+  // Turns `scores` into the weights after dropout, and `cotangents` of those into the cotangents,
+  // less the call's scale, of whatever `derivative` differentiates the score function by.
+  // `await_cotangents` is called as late as registers allow: a derivative that varies within the
+  // tile is used at once, not kept.
   template <bool kDerivativeVaries, int N, class Derivative, class Await>
   void differentiate(float (&scores)[N], float (&cotangents)[N], bool partial,
                      Derivative derivative, Await await_cotangents, bool far) const {
-    const auto chain = [&] {
+    if constexpr (kDerivativeVaries) {
       await_cotangents();
       UNROLL for (int i = 0; i < N; ++i) {
-        cotangents[i] = centered(i, cotangents[i]) * derivative(this->at(i, scores[i]));
+        const At at = this->at(i, scores[i]);
+        const float kept = dropout_keeps(at) ? cotangents[i] : 0;
+        cotangents[i] = (kept - term(&RowTerms::delta, i)) * derivative(at);
       }
-    };
-    if constexpr (kDerivativeVaries) chain();
+    }
     this->modify(scores);
     if (partial) {
       this->template for_each_hidden<N>([&](int i) {
@@ -68,13 +66,19 @@ struct ScoreGradients : Scores<kTransposed> {
       });
     }
     weigh(scores, far);
-    if constexpr (!kDerivativeVaries) chain();
-    UNROLL for (int i = 0; i < N; ++i) cotangents[i] *= scores[i];
-  }
-
-  // Rows past the array's end have no weight, but a score function may make NaN of them.
-  bool is_partial(int flags) const {
-    return flags & kPartial || (kHasScore && this->step.row + kTileRows > this->call.rows);
+    if constexpr (!kDerivativeVaries) await_cotangents();
+    UNROLL for (int i = 0; i < N; ++i) {
+      const At at = this->at(i);
+      const float weight = scores[i], delta = term(&RowTerms::delta, i);
+      scores[i] = dropout_keeps(at) ? weight : 0;
+      if constexpr (kDerivativeVaries) {
+        cotangents[i] *= weight;
+      } else if constexpr (kHasDropout) {
+        cotangents[i] = fmaf(scores[i], cotangents[i], -weight * delta) * derivative(at);
+      } else {
+        cotangents[i] = weight * (cotangents[i] - delta) * derivative(at);
+      }
+    }
   }
 
  private:

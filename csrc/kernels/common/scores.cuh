@@ -99,12 +99,6 @@ struct Scores {
   void mask(float (&scores)[N]) const {
     for_each_hidden<N>([&](int i) { scores[i] = -kInfinity; });
   }
-
-  // Zeroes what dropout drops. The boost of what it keeps is applied to the sums.
-  template <int N>
-  void drop(float (&weights)[N]) const {
-    UNROLL for (int i = 0; i < N; ++i) weights[i] = dropout_keeps(at(i)) ? weights[i] : 0;
-  }
 };
 
 }  // namespace jax_flash

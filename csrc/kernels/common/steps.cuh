@@ -16,7 +16,9 @@ enum StepFlags : int {
 };
 
 // Above the flags, a visit holds how many earlier column tiles these rows visit.
+// Only the kernel that sums the queries' gradient across blocks needs that, or kFinalKeys.
 inline constexpr int kRankShift = 6;
+inline constexpr bool kRanksVisits = kMakesQueries && kMakesKeys;
 
 struct Range {
   int begin, end;
@@ -77,10 +79,30 @@ struct Step {
   float boost, sink;  // loaded here so that the consumers never wait for them
 };
 
-inline int* map_row(const Call& call, int example, int head, int row) {
+inline TileBits* map_row(const Call& call, int example, int head, int row_tile) {
   const TileMap& map = call.map;
   const i64 slab = i64{call.batch.locate(example, map.batch)} * map.heads + min(head, map.heads - 1);
-  return map.visits + (slab * call.row_tiles() + row / kTileRows) * call.column_tiles();
+  return map.bits + (slab * call.row_tiles() + row_tile) * ceil_div(call.column_tiles(), 32);
+}
+
+inline int visit(bool partial, int earlier, bool is_final) {
+  return kVisited | (partial ? kPartial : 0) | (is_final ? kFinalKeys : 0) | earlier << kRankShift;
+}
+
+inline int visit_by_map(const TileBits* row, Range reach, int tile) {
+  const TileBits own = row[tile / 32];
+  const u32 bit = 1u << tile % 32;
+  if (!(own.visible & bit)) return 0;
+  int earlier = __popc(own.visible & (bit - 1));
+  u32 later = own.visible / 2 >> tile % 32;
+  if constexpr (kRanksVisits) {
+    NO_UNROLL for (int word = reach.begin / 32; word < ceil_div(reach.end, 32); ++word) {
+      const u32 visible = __ldg(&row[word].visible);
+      earlier += word < tile / 32 ? __popc(visible) : 0;
+      later |= word > tile / 32 ? visible : 0;
+    }
+  }
+  return visit(own.hidden & bit, earlier, !later);
 }
 
 // The step at these tiles. Its flags are 0 if no pair in it is visible.
@@ -90,14 +112,11 @@ inline Step step_at(const Call& call, const Band& band, int example, int head, i
   const Range reach = band.column_tiles(row);
   int flags = 0;
   if (reach.contains(column_tile)) {
-    if constexpr (kHasTileMap) {
-      flags = __ldg(map_row(call, example, head, row) + column_tile);
-    } else {
-      flags = kVisited | (band.covers(call, row, column) ? 0 : kPartial) |
-              (column_tile + 1 == reach.end ? kFinalKeys : 0) |
-              (column_tile - reach.begin) << kRankShift;
-    }
+    flags = kHasTileMap ? visit_by_map(map_row(call, example, head, row_tile), reach, column_tile)
+                        : visit(!band.covers(call, row, column), column_tile - reach.begin, column_tile + 1 == reach.end);
   }
+  // Rows past the array's end have no weight, but a score function may make NaN of them.
+  if (kIsBackward && kHasScore && flags && row + kTileRows > call.rows) flags |= kPartial;
   const Point at{call, example, head};
   return {band, flags, example, head, row, column, part, dropout_boost(at), sink_logit(at)};
 }

@@ -1,5 +1,4 @@
-// Finds which tiles a mask, segments or padding leave empty, partial or full. A block takes one
-// row tile, and each of its warps one column tile at a time.
+// Finds which tiles a mask, segments or padding leave empty, partial or full. A warp takes one tile.
 #pragma once
 
 #include "common/steps.cuh"
@@ -32,6 +31,10 @@ struct Ids {
   }
 
   bool meets(const Ids& other) const { return max(lowest, other.lowest) <= min(highest, other.highest); }
+
+  bool shares_an_end_with(const Ids& other) const {
+    return lowest == other.lowest || lowest == other.highest || highest == other.lowest || highest == other.highest;
+  }
 };
 
 // Evaluates pairs until it has seen both a visible and a hidden one.
@@ -56,59 +59,41 @@ inline int inspect_pairs(const Call& call, const Band& band, int example, int he
   return visible ? kVisited | (hidden ? kPartial : 0) : 0;
 }
 
-// Adds each visit's rank among its row tile's, and marks the last.
-inline void rank_visits(int* visits, Range reach, int final_tile) {
-  int earlier = 0;
-  for (int first = reach.begin; first < reach.end; first += 32) {
-    const int tile = first + lane(), flags = tile < reach.end ? visits[tile] : 0;
-    const u32 visited = __ballot_sync(kAllLanes, flags);
-    const int rank = earlier + __popc(visited & ((1u << lane()) - 1));
-    if (flags) visits[tile] = flags | (tile == final_tile ? kFinalKeys : 0) | rank << kRankShift;
-    earlier += __popc(visited);
-  }
-}
-
-inline void run(const Params& p) {
-  const Call& call = p.call;
-  const u32 slab = blockIdx.x / call.row_tiles();
-  const int row = blockIdx.x % call.row_tiles() * kTileRows, head = slab % call.map.heads;
-  const int example = p.batch.locate(slab / call.map.heads, call.examples);
-  const Band band = Band::of(call, example);
-  const Range reach = band.column_tiles(row);
-  int* const visits = map_row(call, example, head, row);
-
+inline int classify(const Call& call, const Band& band, int example, int head, int row, int column) {
   const Ids queries = Ids::of<kTileRows>(row, call.rows, [&](int position, int& id) {
     const Point at{call, example, head, position};
     id = query_segment(at);
     return is_padding_query(at);
   });
-
-  __shared__ int final_tile;
-  if (threadIdx.x == 0) final_tile = -1;
-  __syncthreads();
-  for (int tile = reach.begin + threadIdx.x / 32; tile < reach.end; tile += kThreads / 32) {
-    const int column = tile * kTileColumns;
-    const Ids keys = Ids::of<kTileColumns>(column, call.columns, [&](int position, int& id) {
-      const Point at{call, example, head, 0, position};
-      id = key_segment(at);
-      return is_padding_key(at);
-    });
-    int flags = 0;
-    if (queries.meets(keys)) {
-      if (kHasMask || queries.lowest != queries.highest || keys.lowest != keys.highest) {
-        flags = inspect_pairs(call, band, example, head, row, column);
-      } else {
-        const bool full = band.covers(call, row, column) && !queries.has_padding && !keys.has_padding;
-        flags = kVisited | (full ? 0 : kPartial);
-      }
-    }
-    if (lane() == 0) {
-      visits[tile] = flags;
-      if (flags) atomicMax(&final_tile, tile);
-    }
+  const Ids keys = Ids::of<kTileColumns>(column, call.columns, [&](int position, int& id) {
+    const Point at{call, example, head, 0, position};
+    id = key_segment(at);
+    return is_padding_key(at);
+  });
+  if (!queries.meets(keys)) return 0;
+  if (!kHasMask) {
+    // Packed documents are settled here. Ids in any other order may need a closer look.
+    const bool is_uniform = queries.lowest == queries.highest && keys.lowest == keys.highest;
+    const bool full = is_uniform && band.covers(call, row, column) && !queries.has_padding && !keys.has_padding;
+    if (queries.shares_an_end_with(keys)) return kVisited | (full ? 0 : kPartial);
   }
-  __syncthreads();
-  if (threadIdx.x < 32) rank_visits(visits, reach, final_tile);
+  return inspect_pairs(call, band, example, head, row, column);
+}
+
+inline void run(const Params& p) {
+  const Call& call = p.call;
+  const u32 blocks_per_row = ceil_div(call.column_tiles(), kThreads / 32);
+  const int column_tile = blockIdx.x % blocks_per_row * (kThreads / 32) + threadIdx.x / 32;
+  const int row_tile = blockIdx.x / blocks_per_row % call.row_tiles();
+  const u32 slab = blockIdx.x / blocks_per_row / call.row_tiles();
+  const int example = p.batch.locate(slab / call.map.heads, call.examples), head = slab % call.map.heads;
+  const Band band = Band::of(call, example);
+  if (!band.column_tiles(row_tile * kTileRows).contains(column_tile)) return;
+
+  const int flags = classify(call, band, example, head, row_tile * kTileRows, column_tile * kTileColumns);
+  TileBits& bits = map_row(call, example, head, row_tile)[column_tile / 32];
+  if (lane() == 0 && flags & kVisited) atomicOr(&bits.visible, 1u << column_tile % 32);
+  if (lane() == 0 && flags & kPartial) atomicOr(&bits.hidden, 1u << column_tile % 32);
 }
 
 }  // namespace jax_flash

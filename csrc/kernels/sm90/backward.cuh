@@ -47,23 +47,43 @@ struct Shared {
   Pipeline<kHeldStages> key_pipeline;
   Pipeline<kStreamStages> query_pipeline;
   OperandPipeline operand_pipeline;
-  Pipeline<1> cotangent_pipeline;
   QuerySums query_sums;
-  Barrier landed;
+  Barrier cotangents_read, landed;
 
   void init() {
     steps.init();
     key_pipeline.init(kMakesKeys ? 2 : 1);
     query_pipeline.init();
     operand_pipeline.init();
-    cotangent_pipeline.init(kConsumerWarps);
+    cotangents_read.init(kConsumerWarps);
     query_sums.init();
     landed.init(1);
   }
 };
 
-// An item is one column tile of one part. Tiles start in the order in which they take their turns
-// at the queries' gradient, and all walk the rows from the last, heads innermost, to stay in step.
+// The order in which an item takes its row tiles. Neighbouring items should reach a tile at about
+// the same time, while it is in L2, so all walk down from the last. Under a window, where each has
+// a different last tile, they walk down from a multiple of the window's width and wrap around.
+struct RowWalk {
+  int last, count, skipped;
+
+  static RowWalk of(const Band& band, int column, Range part) {
+    const Range reach = band.row_tiles(column);
+    const int first = max(reach.begin, part.begin), end = min(reach.end, part.end);
+    if (first >= end) return {part.begin, 0, 0};
+    if constexpr (!kHasLower) return {end - 1, end - first, 0};
+    // Both ends are moved up alike, so that they are not negative.
+    const u32 origin = ceil_div(max(band.upper, 0), kTileRows) * kTileRows;
+    const int width = (origin + column + kTileColumns - 1 - band.lower) / kTileRows - (origin + column - band.upper) / kTileRows + 1;
+    const int above = end % width;
+    return {end - 1, end - first, above < end - first ? above : 0};
+  }
+
+  int operator[](int i) const { return last - (i + skipped) + (i + skipped >= max(count, 1) ? count : 0); }
+};
+
+// An item is one column tile of one part, heads innermost. Tiles start in the order in which they
+// take their turns at the queries' gradient.
 inline void schedule(const Params& p, StepQueue& steps) {
   const Call& call = p.in.call;
   Scheduler scheduler{steps};
@@ -73,11 +93,9 @@ inline void schedule(const Params& p, StepQueue& steps) {
     const int part = item.unit - example * p.key_gradient.shape.heads;
     const int first_tile = (item.unit - head_run * p.parts.of_rows) * p.parts.row_tiles;
     const Band band = Band::of(call, example);
-    const Range reach = band.row_tiles(item.tile * kTileColumns);
-    const int last_tile = max(min(reach.end, first_tile + p.parts.row_tiles) - 1, first_tile);
-    const int tiles = min(reach.end, last_tile + 1) - max(reach.begin, first_tile);
-    scheduler.add_item(max(tiles, 0) * heads, [&](u32 i) {
-      return step_at(call, band, example, first_head + i % heads, last_tile - i / heads, item.tile, part);
+    const auto rows = RowWalk::of(band, item.tile * kTileColumns, {first_tile, first_tile + p.parts.row_tiles});
+    scheduler.add_item(rows.count * heads, [&](u32 i) {
+      return step_at(call, band, example, first_head + i % heads, rows[i / heads], item.tile, part);
     });
   }
   scheduler.finish();
@@ -127,9 +145,14 @@ struct Backward {
       clear(key_sum);
       clear(value_sum);
       shared.key_pipeline.wait(item);
-      NO_UNROLL while (!(advance() & kLast)) {}
+      int flags;
+      NO_UNROLL do { flags = advance(); } while (!(flags & kLast));
+      if (!(flags & kVisited)) {
+        clear(key_sum);
+        clear(value_sum);
+      }
       if constexpr (!kBorrowsTransposers) shared.key_pipeline.release(item);
-      if constexpr (kMakesValues) store(p.value_gradient, value_sum, kHasDropout ? shared.steps[n - 1].boost : 1);
+      if constexpr (kMakesValues) store(p.value_gradient, value_sum, 1);
       if constexpr (kMakesKeys) store(p.key_gradient, key_sum, p.in.call.scale);
       if constexpr (kBorrowsTransposers) {
         fence_shared();
@@ -152,60 +175,42 @@ struct Backward {
     shared.operand_pipeline.wait(n);
     await_products<kMakesKeys>(scores);
     tile.differentiate<kSlopeVaries>(
-        scores, cotangents, tile.is_partial(flags), [](const auto& at) { return score_slope(at); },
+        scores, cotangents, flags & kPartial, [](const auto& at) { return score_slope(at); },
         [&] {
           if constexpr (kMakesKeys) await_products<0>(cotangents);
         },
         far);
-    tile.drop(scores);
     shared.operand_pipeline.release(n);
 
     u32 weights[kTileRows / 4], rounded_cotangents[kTileRows / 4];
     round_to_operand(scores, weights);
     round_to_operand(cotangents, rounded_cotangents);
     if constexpr (kMakesKeys) pin(rounded_cotangents);
-    const auto accumulate_keys = [&] { accumulate(key_sum, rounded_cotangents, queries.query()); };
+    float share[kShareColumns / 2];
     if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent());
+    if constexpr (kMakesQueries) multiply_share(rounded_cotangents, share);
+    if constexpr (kMakesKeys) accumulate(key_sum, rounded_cotangents, queries.query());
     if constexpr (kMakesQueries) {
-      differentiate_queries(flags, rounded_cotangents, accumulate_keys);
-    } else {
-      if constexpr (kMakesKeys) accumulate_keys();
-      await_products<0>();
-      shared.query_pipeline.release(n);
+      await_products<1>(share);
+      shared.cotangents_read.arrive_as_warp();
+      shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp, shared.shares[n], share);
     }
+    await_products<0>();
+    shared.query_pipeline.release(n);
     if constexpr (kMakesValues) pin(value_sum);
     if constexpr (kMakesKeys) pin(key_sum);
     ++n;
     return flags;
   }
 
-  // This product sums over both warpgroups' keys, so their cotangents meet in shared memory.
-  template <class AccumulateKeys>
-  void differentiate_queries(int flags, u32 (&cotangents)[kTileRows / 4], AccumulateKeys accumulate_keys) {
+  // The queries' product sums over both warpgroups' keys, so their cotangents meet in shared memory.
+  void multiply_share(u32 (&cotangents)[kTileRows / 4], float (&share)[kShareColumns / 2]) {
     auto& exchanged = shared.score_cotangents[n];
-    if constexpr (kTuning & 1) accumulate_keys();
-    Barrier& stored = shared.cotangent_pipeline.acquire(n);
+    shared.cotangents_read.wait(n - 1);
     exchanged.store(16 * warp, cotangents);
     fence_shared();
-    stored.arrive_as_warp();
-    shared.cotangent_pipeline.wait(n);
-
-    float share[kShareColumns / 2];
+    sync_named(1, 256);
     multiply_columns(share, exchanged, kSplitsRows ? warp / 4 : 0, shared.keys[item], kSplitsRows ? 0 : warp / 4);
-    if constexpr (kTuning & 1) {
-      await_products<1>();
-      shared.query_pipeline.release(n);
-      await_products<0>(share);
-    } else {
-      accumulate_keys();
-      await_products<1>(share);
-    }
-    shared.cotangent_pipeline.release(n);
-    shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp, shared.shares[n], share);
-    if constexpr (!(kTuning & 1)) {
-      await_products<0>();
-      shared.query_pipeline.release(n);
-    }
   }
 
   template <int N>

@@ -50,9 +50,8 @@ struct Forward {
     shared.key_pipeline.wait(n);
     multiply_scores();
     flags = shared.steps.flags(n);
-    await_products<0>(scores);
+    take_scores<0>();
     weigh(true);
-    round_to_operand(scores, weights);
     ++n;
   }
 
@@ -70,12 +69,10 @@ struct Forward {
       softmax.reset();
     }
 
-    await_products<1>(scores);
-    const bool moved = weigh(new_item);
+    take_scores<1>();
     await_products<0>(output, weights);
     shared.value_pipeline.release(n - 1);
-    round_to_operand(scores, weights);
-    if (moved || new_item) scale_rows(output, factors);
+    if (weigh(new_item)) scale_rows(output, factors);
     if (new_item) {
       store();
       clear(output);
@@ -109,18 +106,24 @@ struct Forward {
     accumulate(output, weights, shared.values[n - 1]);
   }
 
-  // Turns step n's scores into weights, and tells whether `factors` must be applied.
-  bool weigh(bool new_item) {
+  Scores<false> tile() { return {p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}; }
+
+  template <int kPending>
+  void take_scores() {
+    shared.operand_pipeline.wait(n);
+    await_products<kPending>(scores);
     if (!kBorrowsTransposers || !(flags & kLast)) shared.key_pipeline.release(n);
     if (flags & kLast) shared.query_pipeline.release(item);
-    shared.operand_pipeline.wait(n);
-    const Scores<false> tile{p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp};
-    tile.modify(scores);
-    if (flags & kPartial) tile.mask(scores);
-    const bool moved = softmax.update(scores, p.in.call.scale * kLog2E, [&](int half, float factor) {
-      if (!new_item) factors[half] = factor;
-    });
-    tile.drop(scores);
+    tile().modify(scores);
+    if (flags & kPartial) tile().mask(scores);
+  }
+
+  // Turns step n's scores into weights, and tells whether `factors` must be applied.
+  bool weigh(bool new_item) {
+    const bool moved = softmax.update(
+        scores, weights, p.in.call.scale * kLog2E,
+        [&](int i, float weight) { return dropout_keeps(tile().at(i)) ? weight : 0; },
+        [&](int half, float factor) { factors[half] = new_item ? factors[half] : factor; });
     shared.operand_pipeline.release(n);
     return moved;
   }

@@ -99,7 +99,9 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
                                                  [](const auto& at) { return score_partial(at); });
       shared.key_pipeline.release(n);
       if (kQueriesPerStep || flags & kLast) shared.query_pipeline.release(held++);
-      UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sum[i] += cotangents[i];
+      if (flags & kVisited) {
+        UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sum[i] += cotangents[i];
+      }
     }
     store(p, shared.steps[n - 1], warp, shared.transposers[warp], sum);
   }

@@ -24,6 +24,7 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
       round_to_operand(cotangents, rounded);
       accumulate(sum, rounded, shared.keys[n]);
       await_products<0>(sum);
+      if (!(flags & kVisited)) clear(sum);
       shared.key_pipeline.release(n);
     }
     const Step& step = shared.steps[n - 1];

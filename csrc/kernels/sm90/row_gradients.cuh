@@ -24,7 +24,7 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
   shared.operand_pipeline.wait(n);
   await_products<1>(scores);
   tile.differentiate<kDerivativeVaries>(
-      scores, cotangents, tile.is_partial(flags), derivative,
+      scores, cotangents, flags & kPartial, derivative,
       [&] {
         await_products<0>(cotangents);
         shared.value_pipeline.release(n);

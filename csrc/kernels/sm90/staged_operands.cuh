@@ -70,11 +70,16 @@ struct OperandPipeline {
   static void load_words(const Call& call, const Step& step, char* to) {
     constexpr OperandKind kKind = OperandTraits<I>::kKind;
     constexpr int kCount = kKind.by_row ? kTileRows : kKind.by_column ? kTileColumns : 1;
-    NO_UNROLL for (int i = lane(); i < kCount; i += 32) {
-      const Point at{call, step.example, step.head, step.row + i, step.column + i};
+    // A vector is contiguous along whichever side it has.
+    const auto* const vector = Point{call, step.example, step.head}.row_start<I>();
+    const int first = kKind.by_row ? step.row : kKind.by_column ? step.column : 0;
+    const int last = kKind.by_row ? call.rows - 1 : kKind.by_column ? call.columns - 1 : 0;
+    UNROLL for (int done = 0; done < kCount; done += 32) {
+      const int i = done + lane();
+      if (done + 32 > kCount && i >= kCount) break;
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                    :
-                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(at.row_start<I>() + at.clamped_column<I>())
+                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(vector + min(first + i, last))
                    : "memory");
     }
   }
