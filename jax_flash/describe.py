@@ -41,10 +41,15 @@ def describe(
     def lowered(expr: Expr | None) -> Expr | None:
         return expr and scores.expression(tuned(expr))
 
-    score = draft.score and scores.function(tuned(draft.score), draft.input, hoists=True)
-    if score is not None and query.dtype.itemsize == 2:
-        score = _with_coarse_tanh(score)
     problem, segments = draft.problem, draft.problem.segments
+    score = dropout = epilogue = None
+    if draft.score is not None:
+        score = scores.function(tuned(draft.score), draft.input, hoists=True)
+        score = _with_coarse_tanh(score) if query.dtype.itemsize == 2 else score
+    if draft.dropout is not None:
+        dropout = _dropout(draft.dropout, draft.origins, outside, scores)
+    if draft.epilogue is not None:
+        epilogue = output.function(draft.epilogue, draft.input, hoists=False)
     problem = dataclasses.replace(
         problem,
         score=score,
@@ -54,8 +59,8 @@ def describe(
         key_padding=lowered(problem.key_padding),
         mask=lowered(problem.mask),
         sink=lowered(problem.sink),
-        dropout=draft.dropout and _dropout(draft.dropout, draft.origins, outside, scores),
-        epilogue=draft.epilogue and output.function(draft.epilogue, draft.input, hoists=False),
+        dropout=dropout,
+        epilogue=epilogue,
     )
     return problem, Inputs(query, key, value, tuple(scores.operands), tuple(output.operands))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,12 @@ from jax_flash import dropout
 from jax_flash.arguments import INT32_MAX, Options
 from jax_flash.ir.build import EXAMPLE, HEAD, clip, convert, op, select
 from jax_flash.ir.captures import AnyArray, Captures, Grid, outside
+from jax_flash.ir.dependence import linear_bias
 from jax_flash.ir.expr import COLUMN, ROW, Expr, literal, node, walk
 from jax_flash.ir.placement import varying_axes
 from jax_flash.ir.trace import trace
-from jax_flash.problem import Band, Problem, Segments
+from jax_flash.problem import Band, Problem
+from jax_flash.segments import draft_segments
 
 _ZERO = literal(0, np.int32)
 # A factor in this range can be applied inside the softmax's exponent.
@@ -74,16 +76,16 @@ def make_draft(
     """
     drafting = _Drafting(query, value, options, origins)
     scale, score = drafting.score()
-    segments, same_high_bits, query_padding, key_padding = drafting.segments()
-    masks = [mask for mask in (same_high_bits, *drafting.masks()) if mask is not None]
+    ids = draft_segments(options.segment_ids, options.pad_segment_id, drafting.captures)
+    masks = [mask for mask in (ids.mask, *drafting.masks()) if mask is not None]
     problem = Problem(
         out_dtype=options.out_dtype,
         scale=scale,
         band=drafting.band(),
-        segments=segments,
+        segments=ids.segments,
         mask=functools.reduce(functools.partial(op, "and"), masks) if masks else None,
-        query_padding=query_padding,
-        key_padding=key_padding,
+        query_padding=ids.query_padding,
+        key_padding=ids.key_padding,
         sink=None if options.sinks is None else outside(drafting.reals(options.sinks, HEAD)),
         precision=options.precision,
     )
@@ -140,34 +142,36 @@ class _Drafting:
         return convert(self.view(array, *axes), self.real)
 
     def score(self) -> tuple[float, Expr | None]:
-        """Returns `Problem.scale` and the draft of `Problem.score`."""
-        scale, cap = self.options.scale, self.options.softcap
-        is_last = self.options.bias is None and self.options.score_mod is None
-        if cap is None:
-            if is_last and _is_moderate(scale):
-                return float(scale), None
-            score = op("mul", self.input, self.reals(scale))
-        elif isinstance(scale, np.ndarray) and _is_moderate(cap):
-            factor = self.reals(np.asarray(float(scale) / float(cap)))
-            squashed = op("tanh", op("mul", self.input, factor))
-            if is_last:
-                return float(cap), squashed
-            score = op("mul", squashed, self.reals(cap))
-        else:
-            given = op("abs", self.reals(cap))
-            height = outside(select(op("eq", given, 0), op("min", given, _NO_CAP), self._no_cap()))
-            factor = op("div", self.reals(scale), height)
-            score = op("mul", op("tanh", op("mul", self.input, factor)), height)
-        if self.options.bias is not None:
-            score = op("add", score, self.reals(self.options.bias, HEAD, ROW, COLUMN))
+        """Returns `Problem.scale` and the draft of `Problem.score`.
+
+        The softmax applies `Problem.scale` for free, so a static factor goes there if it can.
+        """
+        scale, cap, bias = self.options.scale, self.options.softcap, self.options.bias
+        # The score before the bias and the mod is `factor * inner`.
+        factor, inner = (scale, self.input) if cap is None else self._capped(scale, cap)
+        if _is_moderate(factor) and bias is None and self.options.score_mod is None:
+            return float(factor), None if inner is self.input else inner
+        score = base = op("mul", inner, factor if isinstance(factor, Expr) else self.reals(factor))
+        if bias is not None:
+            score = op("add", score, self.reals(bias, HEAD, ROW, COLUMN))
         if self.options.score_mod is not None:
-            score = convert(
-                self._trace("score_mod", self.score_grid, score, *self.indices), self.real
-            )
+            score = self._trace("score_mod", self.score_grid, score, *self.indices)
+            score = convert(score, self.real)
+        if _is_moderate(factor) and (alibi := linear_bias(score, base)):
+            slope = op("mul", alibi[0], self.reals(np.asarray(1 / float(factor))))
+            return float(factor), op("add", inner, op("mul", slope, alibi[1]))
         return 1.0, score
 
-    def _no_cap(self) -> Expr:
-        return literal(_NO_CAP, self.real)
+    def _capped(self, scale: AnyArray, cap: AnyArray) -> tuple[AnyArray | Expr, Expr]:
+        height: AnyArray | Expr = cap
+        if isinstance(scale, np.ndarray) and _is_moderate(cap):
+            gain = self.reals(np.asarray(float(scale) / float(cap)))
+        else:
+            given = op("abs", self.reals(cap))
+            bounded, no_cap = op("min", given, _NO_CAP), literal(_NO_CAP, self.real)
+            height = outside(select(op("eq", given, 0), bounded, no_cap))
+            gain = op("div", self.reals(scale), height)
+        return height, op("tanh", op("mul", self.input, gain))
 
     def masks(self) -> list[Expr]:
         masks = []
@@ -231,7 +235,7 @@ class _Drafting:
         if self.options.is_causal:
             diagonal = _saturating_add(self.offset, shift)
             # Only a traced size can be negative, and so tighter than causality.
-            is_looser = upper is None or isinstance(right, np.ndarray)
+            is_looser = isinstance(right, np.ndarray)
             upper = diagonal if upper is None or is_looser else op("min", upper, diagonal)
         return Band(
             bound(left, -1),
@@ -239,31 +243,6 @@ class _Drafting:
             length(self.options.query_seq_lengths, self.row_origin),
             length(self.options.key_value_seq_lengths, self.column_origin),
         )
-
-    def segments(self) -> tuple[Segments | None, Expr | None, Expr | None, Expr | None]:
-        """Returns the segments, a mask for what int32 cannot tell apart, and both paddings."""
-        if self.options.segment_ids is None:
-            return None, None, None, None
-        pad = self.options.pad_segment_id
-        arrays = _narrowed([*self.options.segment_ids, *([] if pad is None else [pad])])
-        views = [
-            self.view(arrays[0], ROW),
-            self.view(arrays[1], COLUMN),
-            *map(self.view, arrays[2:]),
-        ]
-        low = [outside(convert(view, np.int32)) for view in views]
-        high = [
-            outside(convert(op("shift_right_arithmetic", convert(view, np.int64), 32), np.int32))
-            for view in views
-            if any(other.dtype.itemsize == 8 for other in views)
-        ]
-
-        def equal(first: int, second: int) -> Expr:
-            same = op("eq", low[first], low[second])
-            return op("and", same, op("eq", high[first], high[second])) if high else same
-
-        paddings = (None, None) if pad is None else (equal(0, 2), equal(1, 2))
-        return Segments(*low[:2]), op("eq", *high[:2]) if high else None, *paddings
 
     def dropout(self, folded_axes: frozenset[str]) -> DropoutDraft | None:
         key, rate = self.options.dropout_key, self.options.dropout_rate
@@ -278,7 +257,7 @@ class _Drafting:
         )
 
 
-def _is_moderate(number: AnyArray) -> bool:
+def _is_moderate(number: AnyArray | Expr) -> TypeGuard[np.ndarray]:
     return isinstance(number, np.ndarray) and _MODERATE[0] < float(number) < _MODERATE[1]
 
 
@@ -287,24 +266,3 @@ def _saturating_add(a: Expr, b: Expr) -> Expr:
         return op("add", a, b)
     room = (op("sub", -INT32_MAX - 1, op("min", a, 0)), op("sub", INT32_MAX, op("max", a, 0)))
     return op("add", a, clip(b, *room))
-
-
-def _narrowed(ids: list[AnyArray]) -> list[AnyArray]:
-    """Makes NumPy ids int32, relabelling them if they do not fit."""
-    static = [array for array in ids if isinstance(array, np.ndarray)]
-    if all(np.array_equal(array, array.astype(np.int32)) for array in static):
-        return [np.asarray(x, np.int32) if isinstance(x, np.ndarray) else x for x in ids]
-    if len(static) == len(ids):
-        wide = [array.astype(np.int64) for array in static]
-        labels = np.unique(np.concatenate([array.ravel() for array in wide]))
-        return [np.asarray(np.searchsorted(labels, array), np.int32) for array in wide]
-    if all(np.array_equal(x, x.astype(jax.dtypes.canonicalize_dtype(x.dtype))) for x in static):
-        return ids
-    if all(0 <= x.min() and x.max() < 2**32 for x in static) and any(
-        x.dtype == np.uint32 for x in ids
-    ):
-        return [np.asarray(x, np.uint32) if isinstance(x, np.ndarray) else x for x in ids]
-    raise ValueError(
-        "`segment_ids` or `pad_segment_id` holds a value beyond 32 bits, which the JAX arrays "
-        "among them cannot match unless `jax_enable_x64` is on."
-    )

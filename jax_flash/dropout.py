@@ -86,7 +86,7 @@ def threshold(rate: AnyArray) -> AnyArray:
 def boost(rate: AnyArray, dtype: np.dtype) -> AnyArray:
     """The factor for kept weights. It is 0 where a traced rate leaves nothing to keep."""
     if isinstance(rate, np.ndarray):
-        kept = 1 - rate.astype(dtype)
-        return np.asarray(1 / kept if kept else 0, dtype)
+        share = 1 - rate.astype(dtype)
+        return np.asarray(1 / share if share else 0, dtype)
     kept = 1 - jnp.maximum(lax.stop_gradient(rate).astype(dtype), 0)
     return jnp.where(kept > 0, 1 / kept, 0)

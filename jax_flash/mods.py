@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_flash.ir.placement import sharded
+from jax_flash.ir.placement import replicated
 
 ScoreMod = Callable[[Array, Array, Array, Array, Array], ArrayLike]
 MaskMod = Callable[[Array, Array, Array, Array], ArrayLike]
@@ -117,12 +118,12 @@ def neighbourhood_2d(shape: tuple[int, int], window: int | tuple[int, int]) -> M
 
 def and_masks(*masks: MaskMod) -> MaskMod:
     """A key is visible if all of the masks allow it."""
-    return lambda *at: functools.reduce(jnp.logical_and, (mask(*at) for mask in masks), True)
+    return lambda *at: functools.reduce(operator.and_, (mask(*at) for mask in masks), True)
 
 
 def or_masks(*masks: MaskMod) -> MaskMod:
     """A key is visible if any of the masks allows it."""
-    return lambda *at: functools.reduce(jnp.logical_or, (mask(*at) for mask in masks), False)
+    return lambda *at: functools.reduce(operator.or_, (mask(*at) for mask in masks), False)
 
 
 def chain_scores(*score_mods: ScoreMod) -> ScoreMod:
@@ -157,9 +158,8 @@ def plot_mask(mask_mod: MaskMod, queries: int, keys: int, *, ax: Any = None, **w
 
 def _element(array: ArrayLike, *index: Array) -> Array:
     """An axis of one broadcasts. Too few heads give NaN, where plain indexing would reuse one."""
-    array = jnp.asarray(array)
     # JAX 0.10 cannot index along Explicit axes. Tracing looks through this, so nothing is gathered.
-    array = sharded(array, jax.typeof(array).sharding.mesh, [None] * array.ndim)
+    array = replicated(jnp.asarray(array))
     where = tuple(0 if size == 1 else i for i, size in zip(index, array.shape, strict=True))
     return array.at[where].get(mode="fill")
 

@@ -81,15 +81,16 @@ def varlen_attention(
     if cu_seqlens_q is cu_seqlens_k or _are_equal(query_bounds, key_bounds):
         options.update(is_causal=is_causal, local_window_size=local_window_size)
     else:
+        # As elements of arrays, the sizes are not compiled into the kernel.
         left, right = (
-            x if x is None else jnp.asarray(x) for x in check_window(local_window_size, ())
+            x if x is None else jnp.asarray(x[None]) for x in check_window(local_window_size, ())
         )
         if is_causal:
             masks.append(lambda b, h, q, kv: kv - q <= lead[q])
         if left is not None:
-            masks.append(lambda b, h, q, kv: q + lead[q] - kv <= left)
+            masks.append(lambda b, h, q, kv: q + lead[q] - kv <= left[0])
         if right is not None:
-            masks.append(lambda b, h, q, kv: kv - q - lead[q] <= right)
+            masks.append(lambda b, h, q, kv: kv - q - lead[q] <= right[0])
     is_empty = not query.shape[0] or not key.shape[0]
     return attention(
         query,

@@ -90,7 +90,7 @@ def why_untranslatable(*exprs: Expr) -> str | None:
 def translate(name: str, expr: Expr) -> str:
     precise = _feeding_steps(expr)
     names: dict[Expr, str] = {}
-    lines = []
+    lines: list[str] = []
     for part in walk(expr):
         if part.op == "literal":
             names[part] = _literal(part)

@@ -62,6 +62,24 @@ def functions_of_distance(*roots: Expr) -> set[Expr]:
     return found
 
 
+def linear_bias(score: Expr, base: Expr) -> tuple[Expr, Expr] | None:
+    """The slope and the distance, if `score` is `base + slope * distance` as in ALiBi."""
+    if score.op not in ("add", "sub") or score.args[0] is not base or score.args[1].op != "mul":
+        return None
+    factors, varies = score.args[1].args, dependencies(score)
+    for slope, distance in (factors, factors[::-1]):
+        if distance.op == "convert_element_type" and not varies[slope]:
+            if _direction(*distance.args) is not None:
+                return op("neg", slope) if score.op == "sub" else slope, distance
+    return None
+
+
+def _direction(integer: Expr) -> int | None:
+    """1 for `column - row` plus an offset, -1 for `row - column`. It looks through `abs`."""
+    integer = integer.args[0] if integer.op == "abs" else integer
+    return {(-1, 1): 1, (1, -1): -1}.get(coefficients(integer).get(integer, (0, 0)))
+
+
 def with_float_distance(expr: Expr, offsets: Collection[Expr]) -> Expr:
     """Rewrites `float(kv_idx - q_idx)` and the like to use DISTANCE, which kernels get cheaply.
 
@@ -70,18 +88,17 @@ def with_float_distance(expr: Expr, offsets: Collection[Expr]) -> Expr:
     if expr.op != "convert_element_type" or expr.dtype != np.float32 or expr is DISTANCE:
         return expr
     (integer,) = expr.args
-    is_magnitude = integer.op == "abs"
-    integer = integer.args[0] if is_magnitude else integer
-    direction = coefficients(integer).get(integer)
-    if integer.dtype.kind != "i" or direction not in ((-1, 1), (1, -1)):
+    direction, is_magnitude = _direction(integer), integer.op == "abs"
+    if direction is None:
         return expr
+    integer = integer.args[0] if is_magnitude else integer
     rest = replace(integer, dict.fromkeys((ROW, COLUMN), literal(0, np.int32)))
     for part in walk(rest, stop=offsets.__contains__):
         is_small = part.op == "literal" and abs(literal_value(part).item()) < 2**16
         if not (is_small or part in offsets or part.op in ("add", "sub", "neg")):
             return expr
-    if rest is literal(0, rest.dtype) and (is_magnitude or direction == (-1, 1)):
+    if rest is literal(0, rest.dtype) and (is_magnitude or direction > 0):
         signed = DISTANCE
     else:
-        signed = op("add" if direction == (-1, 1) else "sub", convert(rest, np.float32), DISTANCE)
+        signed = op("add" if direction > 0 else "sub", convert(rest, np.float32), DISTANCE)
     return op("abs", signed) if is_magnitude else signed

@@ -15,11 +15,9 @@ from jax import Array, lax
 from jax_flash.ir.build import EXAMPLE
 from jax_flash.ir.captures import AnyArray, Grid, View
 from jax_flash.ir.evaluate import evaluate
-from jax_flash.ir.expr import COLUMN, ROW, Expr
+from jax_flash.ir.expr import COLUMN, ROW, Expr, walk
+from jax_flash.ir.gather import gather
 from jax_flash.ir.placement import sharded, spec_of
-
-# Up to this length, comparing the index with every position beats a gather and its scatter.
-_SHORT_TABLE = 64
 
 
 @dataclasses.dataclass
@@ -80,11 +78,16 @@ class Outside:
         return lax.broadcast_to_rank(array, len(self.spec))
 
     def _evaluate(self, root: Expr, indices: Mapping[Expr, Array]) -> Array:
+        if any(self.spec) and any(expr.op == "call" for expr in walk(root)):
+            # Not every operation can be mapped along Explicit axes, so each device computes it all.
+            whole = dataclasses.replace(self, spec=(None,) * len(self.spec))
+            return sharded(whole._evaluate(root, indices), self.mesh, self.spec)
+
         def leaf(expr: Expr, *args: Array) -> Array:
             if expr.op == "view":
                 return self.table(expr.detail).squeeze(-1)
             if expr.op == "gather":
-                return _gather(self.table(expr.detail), self._along_last_axis(*args))
+                return gather(self.table(expr.detail), self._along_last_axis(*args))
             if expr.op == "call":
                 return _at_each_point(expr.detail.function, *map(self._along_last_axis, args))
             if expr.op == "custom":
@@ -102,16 +105,6 @@ class Outside:
         # XLA folds work on a constant, whereas an iota costs a kernel; long ones are not worth it.
         values = (jnp if index in (ROW, COLUMN) else np).arange(extent, dtype=np.int32)
         return sharded(jnp.asarray(values.reshape(shape)), self.mesh, self.spec)
-
-
-def _gather(table: Array, index: Array) -> Array:
-    if table.shape[-1] > _SHORT_TABLE:
-        return _at_each_point(
-            lambda i, row: lax.dynamic_index_in_dim(row, i, 0, False), index, table
-        )
-    positions = lax.broadcast_to_rank(lax.iota(np.int32, table.shape[-1]), table.ndim)
-    picked = jnp.where(index[..., None] == positions, table, jnp.zeros((), table.dtype))
-    return picked.any(-1) if table.dtype == bool else picked.sum(-1, table.dtype)
 
 
 def _at_each_point(function: Callable[..., Array], *args: Array) -> Array:

@@ -35,3 +35,7 @@ def sharded(array: Array, mesh: Any, spec: Sequence[Any]) -> Array:
     if spec == spec_of(array):
         return array
     return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def replicated(array: Array) -> Array:
+    return sharded(array, jax.typeof(array).sharding.mesh, [None] * array.ndim)

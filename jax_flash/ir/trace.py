@@ -23,6 +23,7 @@ from jax_flash.ir.terms import MOST_UNROLLED, Index, Rearrangements, Term, along
 # Calls whose body means the same when inlined, and the parameter that holds it.
 _INLINED = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 _IDENTITIES = {"copy", "name", "pvary", "reshard", "sharding_constraint", "optimization_barrier"}
+_RELABELLINGS = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"}
 _REDUCTIONS |= {f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")}
 
@@ -61,7 +62,7 @@ class _Tracing:
                 return terms[atom]
             term = Term(atom.aval, varies=False, value=atom.val)
             if not term.shape and not isinstance(atom.val, Array):
-                term.elements[()] = literal(atom.val, atom.aval.dtype)
+                term.elements[()] = literal(atom.val, term.aval.dtype)
             return term
 
         for equation in jaxpr.eqns:
@@ -99,13 +100,13 @@ class _Tracing:
         name, params = term.equation.primitive.name, term.equation.params
         if name in _IDENTITIES:
             return self.element(term.args[term.position], index)
-        moves = Rearrangements(self.element, self.grid)
-        if hasattr(Rearrangements, name) and (term.varies or name not in ("gather", "stack")):
-            return getattr(moves, name)(term, index, params)
         # Work on whole captured arrays is done once, by XLA, as the user wrote it.
         is_fixed = all(i.op == "literal" for i in index) and math.prod(term.shape) <= MOST_UNROLLED
-        if not term.varies and not is_fixed:
+        if not (term.varies or is_fixed or name in _RELABELLINGS):
             return None
+        moves = Rearrangements(self.element, self.grid)
+        if hasattr(Rearrangements, name):
+            return getattr(moves, name)(term, index, params)
         if name == "iota":
             return convert(index[params["dimension"]], term.aval.dtype)
         if name == "custom_jvp_call":
