@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import bfloat16, check, float16, normal, random_call
+from harness import assert_close, bfloat16, check, expect, float16, normal, random_call, run
 from harness.calls import check_each
-from harness.options import alibi, band, gpu, prefix_lm, relative_table
+from harness.masks import real_tokens
+from harness.options import alibi, band, documents, dropout, filled, gpu, prefix_lm, relative_table
 from jax.tree_util import Partial
+
+from jax_flash import mods
 
 B, T, S, N = 2, 210, 330, 4
 
@@ -120,3 +123,23 @@ def test_mask_mod_with_traced_prefixes_and_offsets(backend, H):
 
 def test_b_is_the_flat_index_over_the_batch_axes(backend):
     check(backend, random_call((2, 3), 150, mask_mod=prefix_lm([0, 30, 60, 90, 120, 150])))
+
+
+def test_ready_made_mods_together(backend):
+    def score_mod(*arguments, table):
+        return mods.t5_bias(table)(*arguments)
+
+    score_mod = Partial(score_mod, table=normal(0, (N, 32)))
+    mask_mod = mods.or_masks(mods.chunked(150), mods.prefix_lm(40))
+    check(backend, random_call(B, 400, N=N, score_mod=score_mod, mask_mod=mask_mod, q_offset=20))
+
+
+def test_nan_in_padding_stays_out_of_every_gradient(backend):
+    ids = documents([20, 190], [200, 10]), documents([130, 200], [1, 329])
+    options = band(queries=[170, T], keys=[S, 200]) | dropout()
+    options |= {"segment_ids": ids, "pad_segment_id": 0, "score_mod": SCORE_MODS["one-sided terms"]}
+    call = random_call(
+        B, T, S, N, 2, scale=np.float32(0.1), softcap=4.0, sinks=normal(0, N), **options
+    )
+    dirty = filled(call, np.nan, *real_tokens(options, B, T, S))
+    assert_close(run(backend, dirty), expect(call)[0])

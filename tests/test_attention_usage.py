@@ -1,5 +1,6 @@
 """A new user's calls: those of `jax.nn`, inputs in their ordinary forms, and JAX's settings."""
 
+import functools
 import inspect
 
 import jax
@@ -64,14 +65,15 @@ def test_no_batch_axis_with_the_shapes_that_jax_nn_asks_for(backend):
     assert_close({"out": out}, {"out": expect(call)[0]["out"]})
 
 
-def test_ordinary_forms_of_each_argument_agree(backend):
+@pytest.mark.parametrize("is_reference", [False, pytest.param(True, marks=pytest.mark.xla_only)])
+def test_ordinary_forms_of_each_argument_agree(backend, is_reference):
     call = random_call(2, 90)
     ids = documents([30, 60], [80, 10])
     typed = {
         "query_seq_lengths": np.array([90, 70], np.int32),
         "key_value_seq_lengths": np.array([85, 85], np.int32),
         "q_offset": np.array([3, 3], np.int32),
-        "local_window_size": (np.int32(20), np.int32(20)),
+        "local_window_size": (np.int32(20), np.int32(10)),
         "segment_ids": ids,
         "pad_segment_id": np.int32(7),
         "softcap": np.float32(2),
@@ -81,11 +83,11 @@ def test_ordinary_forms_of_each_argument_agree(backend):
         "dropout_key": KEY,
     }
     casual = {
-        "query_seq_lengths": np.array([2**40, 70]),
+        "query_seq_lengths": [2**40, 70],
         "key_value_seq_lengths": 85,
         "q_offset": np.int64(3),
-        "local_window_size": [20, 20],
-        "segment_ids": ids.astype(np.uint8),
+        "local_window_size": np.array([20, 10]),
+        "segment_ids": [ids.astype(np.int64) << 32] * 2,
         "pad_segment_id": 7,
         "softcap": 2,
         "scale": 1,
@@ -95,8 +97,10 @@ def test_ordinary_forms_of_each_argument_agree(backend):
     }
     expected = {"out": expect(call.replace(**typed))[0]["out"]}
     for options in (jax.tree.map(jnp.asarray, typed), casual):
-        out = attention_on(backend)(call.q, call.k, call.v, **options)
-        assert_close({"out": out}, expected)
+        attention = functools.partial(
+            attention_on("reference" if is_reference else backend), **options
+        )
+        assert_close({"out": jax.jit(attention)(call.q, call.k, call.v)}, expected)
 
 
 @pytest.mark.xla_only
