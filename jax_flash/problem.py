@@ -52,6 +52,16 @@ class Segments:
 
 
 @dataclasses.dataclass(frozen=True)
+class Paging:
+    """The keys and values of all examples lie scattered along one axis of slots. Forward only."""
+
+    # An int32 expression of (example, column), in range whatever the column and the tables hold.
+    slot: Expr
+    # S, which the arrays' shapes then do not tell.
+    columns: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Problem:
     """The weights are the softmax, over the visible keys, of `scale * score(q.k)`.
 
@@ -75,6 +85,7 @@ class Problem:
     dropout: Dropout | None = None
     # Reads `Inputs.output_operands`; every expression above reads `Inputs.score_operands`.
     epilogue: Function | None = None
+    paging: Paging | None = None
     # For float32 inputs.
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
 
@@ -85,6 +96,9 @@ class Inputs(NamedTuple):
     A table is an operand with one more axis, which `lookup` indexes, and with one row and one
     column. Unless it is a table or varies by both row and column, an operand is int32, uint32 or
     float32 (or 64 bits wide, which only the XLA backend takes).
+
+    With paging, keys and values have slots in place of S, and may both be of one fp8 dtype, which
+    a backend widens to the query's as it reads them.
     """
 
     query: Array  # (*B, T, N, H)

@@ -24,9 +24,9 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
       round_to_operand(cotangents, rounded);
       accumulate(sum, rounded, shared.keys[n]);
       await_products<0>(sum);
-      if (!(flags & kVisited)) clear(sum);
       shared.key_pipeline.release(n);
     }
+    if (!(shared.steps.flags(n - 1) & kVisited)) clear(sum);
     const Step& step = shared.steps[n - 1];
     const Window window = p.shape.window(step.example, step.row + 16 * warp, step.head);
     Transposer& transposer = kBorrowsTransposers ? shared.queries[item].query().borrow(warp) : shared.transposers[warp];
