@@ -5,6 +5,7 @@ from jax_flash.api import attention
 from jax_flash.core import checkpoint_policy
 from jax_flash.dropout import dropout_mask
 from jax_flash.merge import merge_attention
+from jax_flash.paged import paged_attention, write_pages
 from jax_flash.reference import reference_attention
 from jax_flash.varlen import varlen_attention
 
@@ -14,6 +15,8 @@ __all__ = [
     "dropout_mask",
     "merge_attention",
     "mods",
+    "paged_attention",
     "reference_attention",
     "varlen_attention",
+    "write_pages",
 ]

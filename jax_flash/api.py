@@ -90,8 +90,6 @@ def attention(
     Returns:
         The output, (..., T, N, Hv); or the output and the residual.
     """
-    if implementation not in (None, "cuda", "xla"):
-        raise ValueError(f'`implementation` must be None, "cuda" or "xla", not {implementation!r}.')
     query, key, value = check_inputs(query, key, value)
     options = Options(
         bias=bias,
@@ -115,7 +113,33 @@ def attention(
         out_dtype=out_dtype,
         precision=precision,
     )
-    draft, arrays = make_draft(query, value, check_options(options, query, key))
+    return attend_draft(
+        query,
+        key,
+        value,
+        *make_draft(query, value, check_options(options, query, key)),
+        implementation=implementation,
+        sharding=sharding,
+        return_residual=return_residual,
+        forward_mode=forward_mode,
+    )
+
+
+def attend_draft(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    draft: Draft,
+    arrays: Sequence[AnyArray],
+    *,
+    implementation: str | None,
+    sharding: Sharding | None,
+    return_residual: bool,
+    forward_mode: bool = False,
+) -> Any:
+    """Runs a call whose arrays are checked. With paging, `key` and `value` are the pages."""
+    if implementation not in (None, "cuda", "xla"):
+        raise ValueError(f'`implementation` must be None, "cuda" or "xla", not {implementation!r}.')
     return (_attend_cached if draft.is_cacheable else _attend)(
         query,
         key,
@@ -151,6 +175,9 @@ def _attend(
     draft: Draft,
     **settings: Any,
 ) -> Array | tuple[Array, Array]:
+    if draft.paging is not None:
+        shared = (1,) * (query.ndim - 3)
+        key, value = (x.reshape(*shared, -1, *x.shape[2:]) for x in (key, value))
     inputs = (jnp.asarray(x) if x.ndim > 3 else jnp.asarray(x)[None] for x in (query, key, value))
     results = core.attend(*describe(draft, arrays, *inputs), **settings)
     out, residual = results if query.ndim > 3 else jax.tree.map(lambda x: x.squeeze(0), results)

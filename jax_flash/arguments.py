@@ -277,7 +277,7 @@ def _out_dtype(value: Any) -> np.dtype:
 
 def _precision(value: Any, dtype: np.dtype) -> lax.Precision:
     """HIGHEST if float32 inputs are to be multiplied with more than TF32's precision."""
-    value = jax.config.jax_default_matmul_precision if value is None else value
+    value = jax.default_matmul_precision.value if value is None else value
     wants_more = False
     for setting in value if isinstance(value, tuple | list) else [value]:
         name = getattr(setting, "name", setting)

@@ -19,6 +19,7 @@ from jax_flash.ir.expr import Expr, Function, walk
 from jax_flash.ir.outside import Outside
 from jax_flash.ir.placement import spec_of
 from jax_flash.ir.split import Splitter
+from jax_flash.paging import describe_paging
 from jax_flash.problem import Band, Dropout, Inputs, Problem, Segments
 
 
@@ -42,7 +43,7 @@ def describe(
         return expr and scores.expression(tuned(expr))
 
     problem, segments = draft.problem, draft.problem.segments
-    score = dropout = epilogue = None
+    score = dropout = epilogue = paging = None
     if draft.score is not None:
         score = scores.function(tuned(draft.score), draft.input, hoists=True)
         score = _with_coarse_tanh(score) if query.dtype.itemsize == 2 else score
@@ -50,6 +51,8 @@ def describe(
         dropout = _dropout(draft.dropout, draft.origins, outside, scores)
     if draft.epilogue is not None:
         epilogue = output.function(draft.epilogue, draft.input, hoists=False)
+    if draft.paging is not None:
+        paging = describe_paging(draft.paging, outside, scores)
     problem = dataclasses.replace(
         problem,
         score=score,
@@ -61,6 +64,7 @@ def describe(
         sink=lowered(problem.sink),
         dropout=dropout,
         epilogue=epilogue,
+        paging=paging,
     )
     return problem, Inputs(query, key, value, tuple(scores.operands), tuple(output.operands))
 

@@ -22,6 +22,7 @@ from jax_flash.ir.dependence import linear_bias
 from jax_flash.ir.expr import COLUMN, ROW, Expr, literal, node, walk
 from jax_flash.ir.placement import varying_axes
 from jax_flash.ir.trace import trace
+from jax_flash.paging import Cache, PagingDraft
 from jax_flash.problem import Band, Problem
 from jax_flash.segments import draft_segments
 
@@ -42,11 +43,12 @@ class DropoutDraft:
 
 @dataclasses.dataclass(frozen=True)
 class Draft:
-    # Its expressions are drafts. It lacks `score`, `epilogue` and `dropout`, which follow.
+    # Its expressions are drafts. It lacks the four fields that follow.
     problem: Problem
     score: Expr | None
     epilogue: Expr | None
     dropout: DropoutDraft | None
+    paging: PagingDraft | None
     # The positions of the first query and the first key.
     origins: tuple[Expr, Expr]
     input: Expr
@@ -67,14 +69,17 @@ def make_draft(
     *,
     origins: tuple[AnyArray, AnyArray] | None = None,
     unfolded_axes: frozenset[str] = frozenset(),
+    cache: Cache | None = None,
 ) -> tuple[Draft, list[AnyArray]]:
     """Returns the draft of a call whose arguments are checked, and the arrays that it refers to.
 
     For a call on chunks of longer sequences, `origins` are the int32 positions of the first query
     and the first key. Causality, windows, lengths, mods and dropout then see the whole sequences'
     positions. Shards along the manual `unfolded_axes` share one dropout key.
+
+    With a `cache`, the queries end where the keys do, whatever `q_offset` says.
     """
-    drafting = _Drafting(query, value, options, origins)
+    drafting = _Drafting(query, value, options, origins, cache)
     scale, score = drafting.score()
     ids = draft_segments(options.segment_ids, options.pad_segment_id, drafting.captures)
     masks = [mask for mask in (ids.mask, *drafting.masks()) if mask is not None]
@@ -94,6 +99,8 @@ def make_draft(
         score,
         drafting.epilogue(),
         drafting.dropout(varying_axes(jax.typeof(query)) - unfolded_axes),
+        cache
+        and PagingDraft(drafting.captures.add(cache.page_table), cache.pages, cache.page_size),
         (drafting.first_query, drafting.column_origin),
         drafting.input,
         drafting.score_grid,
@@ -109,6 +116,7 @@ class _Drafting:
         value: AnyArray,
         options: Options,
         origins: tuple[AnyArray, AnyArray] | None,
+        cache: Cache | None,
     ) -> None:
         batch, (queries, heads, _) = query.shape[:-3] or (1,), query.shape[-3:]
         self.score_grid = Grid.of_scores(batch, heads, queries, value.shape[-3])
@@ -116,10 +124,14 @@ class _Drafting:
         is_double = jax.dtypes.canonicalize_dtype(query.dtype) == np.float64
         self.real = np.dtype(np.float64 if is_double else np.float32)
         self.input = node("input", self.real)
-        self.options, self.captures = options, Captures()
+        self.options, self.cache, self.captures = options, cache, Captures()
 
         shifts = (options.q_offset, *(origins or (np.zeros((), np.int32),) * 2))
         self.offset, self.row_origin, self.column_origin = map(self._shift, shifts)
+        if cache is not None:
+            self.offset = self._offset_from_the_end(queries, value.shape[-3])
+            lengths = options.query_seq_lengths, options.key_value_seq_lengths
+            shifts = tuple(x for x in lengths if x is not None)
         self.first_query = op("add", self.offset, self.row_origin)
         self.varying = frozenset().union(*(varying_axes(jax.typeof(x)) for x in shifts))
         self.indices = (
@@ -131,6 +143,17 @@ class _Drafting:
 
     def _shift(self, array: AnyArray) -> Expr:
         return _ZERO if isinstance(array, np.ndarray) and not array.any() else self.view(array)
+
+    def _offset_from_the_end(self, queries: int, keys: int) -> Expr:
+        """An expression, since XLA would launch a kernel to compute it."""
+        # As an array's element, a new number of queries compiles no new kernel.
+        count = literal(1, np.int32) if queries == 1 else self.view(np.asarray(queries, np.int32))
+        if self.options.query_seq_lengths is not None:
+            count = clip(self.view(self.options.query_seq_lengths), 0, count)
+        return op("sub", clip(self.view(self.options.key_value_seq_lengths), 0, keys), count)
+
+    def _scaled_input(self, scale: AnyArray | None) -> Expr:
+        return self.input if scale is None else op("mul", self.input, self.reals(scale, HEAD))
 
     def view(self, array: AnyArray, *axes: Expr) -> Expr:
         return self.captures.view(array, *axes)
@@ -147,8 +170,9 @@ class _Drafting:
         The softmax applies `Problem.scale` for free, so a static factor goes there if it can.
         """
         scale, cap, bias = self.options.scale, self.options.softcap, self.options.bias
+        product = self._scaled_input(self.cache.key_scale if self.cache else None)
         # The score before the bias and the mod is `factor * inner`.
-        factor, inner = (scale, self.input) if cap is None else self._capped(scale, cap)
+        factor, inner = (scale, product) if cap is None else self._capped(product, scale, cap)
         if _is_moderate(factor) and bias is None and self.options.score_mod is None:
             return float(factor), None if inner is self.input else inner
         score = base = op("mul", inner, factor if isinstance(factor, Expr) else self.reals(factor))
@@ -162,7 +186,9 @@ class _Drafting:
             return float(factor), op("add", inner, op("mul", slope, alibi[1]))
         return 1.0, score
 
-    def _capped(self, scale: AnyArray, cap: AnyArray) -> tuple[AnyArray | Expr, Expr]:
+    def _capped(
+        self, product: Expr, scale: AnyArray, cap: AnyArray
+    ) -> tuple[AnyArray | Expr, Expr]:
         height: AnyArray | Expr = cap
         if isinstance(scale, np.ndarray) and _is_moderate(cap):
             gain = self.reals(np.asarray(float(scale) / float(cap)))
@@ -171,7 +197,7 @@ class _Drafting:
             bounded, no_cap = op("min", given, _NO_CAP), literal(_NO_CAP, self.real)
             height = outside(select(op("eq", given, 0), bounded, no_cap))
             gain = op("div", self.reals(scale), height)
-        return height, op("tanh", op("mul", self.input, gain))
+        return height, op("tanh", op("mul", product, gain))
 
     def masks(self) -> list[Expr]:
         masks = []
@@ -182,10 +208,11 @@ class _Drafting:
         return masks
 
     def epilogue(self) -> Expr | None:
+        out = self._scaled_input(self.cache.value_scale if self.cache else None)
         if self.options.epilogue is None:
-            return None
+            return None if out is self.input else out
         row = op("add", ROW, self.row_origin)
-        out = self._trace("epilogue", self.output_grid, self.input, EXAMPLE, HEAD, row, COLUMN)
+        out = self._trace("epilogue", self.output_grid, out, EXAMPLE, HEAD, row, COLUMN)
         # The backend does the one rounding, and saturates where `astype` would give NaN.
         if out.op == "convert_element_type" and out.dtype == self.options.out_dtype:
             (out,) = out.args
@@ -217,7 +244,7 @@ class _Drafting:
         shift = op("sub", self.row_origin, self.column_origin)
 
         def bound(size: AnyArray | None, sign: int) -> Expr | None:
-            offset = self.options.q_offset
+            offset = None if self.cache else self.options.q_offset
             if size is None:
                 return None
             if isinstance(size, np.ndarray) and isinstance(offset, np.ndarray):

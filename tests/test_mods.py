@@ -150,3 +150,18 @@ def test_captured_arrays_may_vary_inside_shard_map():
             jax.jit(jax.value_and_grad(f, (0, 1, 2, 5)))(*args) for f in (by_shard, by_example)
         )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), actual, expected)
+
+
+def test_calls_that_share_a_trace_each_get_their_own_gradients():
+    x = np.random.default_rng(0).random((6, 2, 4), np.float32)
+
+    def loss(attention, cap, scale):
+        first = attention(x, x, x, softcap=cap, scale=jnp.float32(0.5))
+        return jnp.sin(first + attention(x, x, x, softcap=jnp.float32(2), scale=scale)).sum()
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        actual, expected = (
+            jax.grad(loss, (1, 2))(attention, jnp.float32(1), jnp.float32(3))
+            for attention in (jax_flash.attention, jax_flash.reference_attention)
+        )
+    np.testing.assert_allclose(actual, expected, 1e-4)

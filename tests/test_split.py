@@ -361,3 +361,31 @@ def test_a_mod_is_traced_afresh_when_its_captures_change():
         captured["limit"] = jnp.int32(limit)
         problem, inputs = described(mask_mod=mask_mod)
         assert evaluate([problem.mask], leaves(inputs.score_operands))[0][0, 0, 0].sum() == limit
+
+
+@pytest.mark.parametrize(
+    ("setting", "argument", "is_full"),
+    [
+        (None, None, False),
+        ("highest", None, True),
+        ("F32_F32_F32", None, True),
+        ("tensorfloat32", None, False),
+        ("highest", lax.Precision.DEFAULT, False),
+        (None, "float32", True),
+        (None, (lax.Precision.DEFAULT, lax.Precision.HIGHEST), True),
+        (None, lax.DotAlgorithmPreset.BF16_BF16_F32_X6, True),
+    ],
+)
+def test_precision_follows_the_argument_and_then_the_setting(setting, argument, is_full):
+    with jax.default_matmul_precision(setting):
+        assert (described(precision=argument)[0].precision == lax.Precision.HIGHEST) == is_full
+
+
+def test_an_infinite_slope_of_a_constant_operand_does_no_harm():
+    gain = jnp.float32(2)
+    problem, inputs = described(scale=1.0, score_mod=lambda s, *_: s * gain)
+
+    def function(scores):
+        return evaluate_function(problem.score, leaves(inputs.score_operands, scores))
+
+    assert jax.jvp(function, (-np.float32(np.inf),), (np.float32(1),))[1].item() == 2

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jax_flash.ir.expr import Expr, Function, literal_value, node, walk
 
@@ -52,13 +54,15 @@ def evaluate_function(function: Function, leaf: Leaf) -> Array:
     def value(*arrays: Array) -> Array:
         return _evaluate([function.value], leaf, dict(zip(leaves, arrays, strict=True)))[0]
 
-    @value.defjvp
+    @functools.partial(value.defjvp, symbolic_zeros=True)
     def value_jvp(arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         out = value(*arrays)
         slopes = _evaluate([*derivatives.values()], leaf, dict(zip(leaves, arrays, strict=True)))
         terms = (
             (slope * tangents[leaves.index(site)]).astype(out.dtype)
             for site, slope in zip(derivatives, slopes, strict=True)
+            # A slope may be infinite, so a zero tangent must not meet it.
+            if not isinstance(tangents[leaves.index(site)], SymbolicZero)
         )
         total = sum(terms, jnp.zeros_like(out))
         return out + jnp.zeros_like(total), total
