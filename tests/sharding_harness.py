@@ -30,15 +30,21 @@ def small_call(**changes):
     return random_call(**{"B": B, "T": T, "S": S, "N": N, "H": H, "dtype": float32} | changes)
 
 
+def indexable(array):
+    """JAX 0.10 cannot index an Explicit axis. In a mod, this `reshard` moves nothing."""
+    return jax.reshard(array, P()) if any(jax.typeof(array).sharding.spec) else array
+
+
 def call_with_every_option(**sizes):
     """Each mod depends on every index, so a shard that saw local indices would be wrong."""
 
     def score_mod(score, b, h, q_idx, kv_idx, table):
         distance = jnp.clip(kv_idx - q_idx, -4, 3) + 4
-        return score + table[h, distance] + 0.01 * ((b + h + q_idx) * kv_idx % 7)
+        return score + indexable(table)[h, distance] + 0.01 * ((b + h + q_idx) * kv_idx % 7)
 
     def epilogue(out, b, h, q_idx, d_idx, gate, gain):
-        return out * gate[b, q_idx, h, d_idx] * gain[d_idx] + 0.1 * ((b + h + q_idx * d_idx) % 3)
+        gate = indexable(gate)[b, q_idx, h, d_idx]
+        return out * gate * gain[d_idx] + 0.1 * ((b + h + q_idx * d_idx) % 3)
 
     ids = np.arange(T, dtype=np.int32) // 9 + np.arange(B, dtype=np.int32)[:, None] % 2
     return small_call(

@@ -44,10 +44,10 @@ def test_every_option_runs_on_local_shards(kinds, split):
     assert_only_sums(hlo)
 
 
-@auto_and_explicit
-def test_plain_call_needs_no_collective_and_no_mesh_context(kind):
+@pytest.mark.parametrize("kinds", [(AUTO,), (EXPLICIT,), (AUTO, EXPLICIT)], ids=str)
+def test_plain_call_needs_no_collective_and_no_mesh_context(kinds):
     split = {"batch": "data", "heads": "model"}
-    results, hlo = run_on_mesh("causal", make_mesh(kind), set_mesh=False, **split)
+    results, hlo = run_on_mesh("causal", make_mesh(*kinds), set_mesh=False, **split)
     assert_matches(results, on_one_device("causal"))
     assert not collectives(hlo)
 

@@ -47,3 +47,9 @@ def test_export(kind):
         results, hlo = compile_and_run(exported.call, *placed)
     assert_matches(np.stack(results), expected(True))
     assert not collectives(hlo)
+
+
+def test_export_on_an_auto_mesh_asks_for_the_annotation():
+    placed = jax.device_put(INPUTS, NamedSharding(make_mesh(AUTO), SPEC))
+    with pytest.raises(ValueError, match="`sharding`"):
+        jax.export.export(jax.jit(step), platforms=["cpu"])(*placed)

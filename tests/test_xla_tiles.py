@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from harness import bfloat16, check, float32, normal, options, random_call
 
 import jax_flash
-from harness import bfloat16, check, float32, normal, options, random_call
 from jax_flash import xla
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_flash.core.forward_mode import attend_in_forward_mode
 from jax_flash.core.operation import Placement
-from jax_flash.core.reverse_mode import Request, attend_in_reverse_mode
+from jax_flash.core.reverse_mode import Request, Results, attend_in_reverse_mode, run_forward
 from jax_flash.core.sharding import place
 from jax_flash.ir.expr import literal
 from jax_flash.problem import Inputs, Problem
@@ -33,8 +35,21 @@ def attend(
     inputs, annotation = place(inputs, sharding)
     request = Request(problem, Placement(implementation, annotation), return_residual)
     differentiable = attend_in_forward_mode if forward_mode else attend_in_reverse_mode
-    out, residual = differentiable(request, inputs)
+    out, residual = (_attend_paged if problem.paging else differentiable)(request, inputs)
     return out if features else out[..., :0], None if residual is None else residual.mT
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attend_paged(request: Request, inputs: Inputs) -> Results:
+    return run_forward(request, inputs)
+
+
+@_attend_paged.defjvp
+def _refuse_derivatives(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "`paged_attention` has no gradient. To train, call `attention` on keys and values in "
+        "order; to treat its result as a constant, wrap its inputs in `jax.lax.stop_gradient`."
+    )
 
 
 def _fill_empty_axes(problem: Problem, inputs: Inputs) -> tuple[Problem, Inputs]:

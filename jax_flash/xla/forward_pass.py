@@ -22,7 +22,7 @@ class _Rows(NamedTuple):
 def forward(
     problem: Problem, inputs: Inputs, for_backward: bool, schedule: Schedule = CPU
 ) -> Outputs:
-    tiling = choose_tiling(inputs, schedule)
+    tiling = choose_tiling(inputs, schedule, problem.paging)
     *batch, length, heads, _ = inputs.query.shape
     dtype = scores.working_dtype(inputs.query.dtype)
 

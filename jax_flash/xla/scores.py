@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_flash.problem import Inputs, Problem
-from jax_flash.xla import visibility
+from jax_flash.xla import paging, visibility
 from jax_flash.xla.grid import Grid
 from jax_flash.xla.tiling import Span, Tile, cut
 
@@ -64,6 +64,8 @@ def compute_scores(problem: Problem, inputs: Inputs, tile: Tile, query: Array) -
     real = visibility.real_columns(problem, grid, tile)
     key, value = (
         load(array, tile.in_key, None if real is None else real.mT)
+        if problem.paging is None
+        else paging.load(problem, grid, tile, array, real).astype(query.dtype)
         for array in (inputs.key, inputs.value)
     )
     products = per_query(problem, query, key.mT)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_flash.problem import Inputs
+from jax_flash.problem import Inputs, Paging
 
 Carry = TypeVar("Carry")
 Index = Array | int
@@ -133,9 +133,10 @@ class Tiling(NamedTuple):
         return self.schedule.loop(strips, strips, step, carry)
 
 
-def choose_tiling(inputs: Inputs, schedule: Schedule) -> Tiling:
+def choose_tiling(inputs: Inputs, schedule: Schedule, paging: Paging | None = None) -> Tiling:
     *batch, query_length, heads, _ = inputs.query.shape
     key_length, key_heads = inputs.key.shape[-3:-1]
+    key_length = key_length if paging is None else paging.columns
     group = heads // key_heads
     rows = _even_tiles(
         query_length, min(schedule.rows, schedule.scores // schedule.columns // group)
@@ -144,7 +145,9 @@ def choose_tiling(inputs: Inputs, schedule: Schedule) -> Tiling:
     widening = min(max(schedule.rows // (rows.tile * group), 1), 4)
     columns = _even_tiles(key_length, schedule.columns * widening)
 
-    room = schedule.scores // (group * rows.tile * columns.tile)
+    # Gathered keys take room too, and more of it than a few rows of scores.
+    height = max(group * rows.tile, 0 if paging is None else inputs.key.shape[-1])
+    room = schedule.scores // (height * columns.tile)
     outer: list[Axis] = []
     for length in (key_heads, *reversed(batch)):
         tile = max(d for d in range(1, min(length, max(room, 1)) + 1) if length % d == 0)

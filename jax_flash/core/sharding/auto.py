@@ -24,22 +24,30 @@ from jax_flash.core.sharding.plan import MeshAxes, Plan, ShardFunction, call_axe
 from jax_flash.core.sharding.tracing import mesh_of
 
 
-def partitioned(call: Call, mesh: AbstractMesh, axis_context: Any) -> ShardFunction:
-    if isinstance(axis_context, mlir.SPMDAxisContext):
-        devices = axis_context.mesh.devices if isinstance(axis_context.mesh, Mesh) else None
+def devices_in(context: mlir.ModuleContext, mesh: AbstractMesh) -> np.ndarray | None:
+    """All devices of the computation, or None if there is no Auto split for us to follow."""
+    axes = context.axis_context
+    devices: Any
+    if isinstance(axes, mlir.SPMDAxisContext):
+        devices = axes.mesh.devices if isinstance(axes.mesh, Mesh) else None
     else:
-        devices = axis_context.device_assignment
+        devices = getattr(axes, "device_assignment", None)
     # Without the devices, or without Shardy, the compiler gathers what it cannot split itself.
-    if devices is None or not jax.config.jax_use_shardy_partitioner:
-        return call.run
-    if np.size(devices) == math.prod(
-        mesh.shape[a] for a in (*mesh.manual_axes, *mesh.explicit_axes)
-    ):
-        return call.run
-    return functools.partial(_run, call, np.asarray(devices))
+    if devices is None or not jax.config.values.get("jax_use_shardy_partitioner", True):
+        return None
+    managed = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.auto_axes)
+    if np.size(devices) == managed:
+        return None
+    if context.lowering_parameters.for_export:
+        raise ValueError(
+            "To export attention on a mesh with Auto axes, pass the query's sharding as `sharding`."
+        )
+    return np.asarray(devices)
 
 
-def _run(call: Call, devices: np.ndarray, executor: Executor, *arrays: Array) -> list[Array]:
+def run_partitioned(
+    call: Call, devices: np.ndarray, executor: Executor, *arrays: Array
+) -> list[Array]:
     mesh = mesh_of([jax.typeof(array) for array in arrays])
     count = len(arrays)
     scalars, executor_tree = jax.tree.flatten(executor)

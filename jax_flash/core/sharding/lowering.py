@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding
+from jax.sharding import AbstractMesh, ManualAxisType, Mesh, NamedSharding
 
 from jax_flash.core.backends import Executor
 from jax_flash.core.operation import Call
@@ -27,12 +27,16 @@ def lower(
     )
     mesh, annotation = mesh_of(context.avals_in), call.placement.sharding
     run: ShardFunction = call.run
+    explicit_mesh: AbstractMesh | Mesh = mesh
     if annotation is not None:
         run = functools.partial(_run_annotated, call, annotation)
-    elif mesh.empty or mesh.auto_axes:
-        run = auto.partitioned(call, mesh, context.module_context.axis_context)
+    elif (devices := auto.devices_in(context.module_context, mesh)) is not None:
+        run = functools.partial(auto.run_partitioned, call, devices)
+        if mesh.explicit_axes:
+            # Inside `shard_map`, `custom_partitioning` finds the devices only in a concrete mesh.
+            explicit_mesh = Mesh(devices.reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
     if mesh.explicit_axes:
-        run = functools.partial(_run_explicit, call, run, mesh)
+        run = functools.partial(_run_explicit, call, run, explicit_mesh)
     return mlir.lower_fun(functools.partial(run, executor))(context, *values)
 
 
@@ -41,11 +45,11 @@ def _unvarying(types: Sequence[Any]) -> list[Any]:
 
 
 def _run_explicit(
-    call: Call, run: ShardFunction, mesh: AbstractMesh, executor: Executor, *arrays: Array
+    call: Call, run: ShardFunction, mesh: AbstractMesh | Mesh, executor: Executor, *arrays: Array
 ) -> list[Array]:
     plan = explicit_plan([jax.typeof(array) for array in arrays])
     specs = plan.specs(call, arrays)[0]
-    placed = jax.reshard(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
+    placed = jax.reshard(arrays, tuple(NamedSharding(mesh.abstract_mesh, spec) for spec in specs))
     return _shard_map(call, run, plan, mesh, mesh.explicit_axes, executor, placed)
 
 
@@ -62,7 +66,7 @@ def _shard_map(
     call: Call,
     run: ShardFunction,
     plan: Plan,
-    mesh: AbstractMesh,
+    mesh: AbstractMesh | Mesh,
     axes: Sequence[str],
     executor: Executor,
     arrays: Sequence[Array],
