@@ -19,6 +19,8 @@ import jax_flash
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 B, T, S, N, H = 4, 24, 20, 8, 6
+# These calls are too small for optimised code to repay its compilation.
+QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def make_mesh(*types, shape=(2, 4), names=("data", "model"), order=None):
@@ -117,7 +119,7 @@ def run_on_mesh(name, mesh, attention=jax_flash.attention, set_mesh=True, **spli
 
 
 def compile_and_run(function, *arguments):
-    compiled = jax.jit(function).lower(*arguments).compile()
+    compiled = jax.jit(function).lower(*arguments).compile(QUICK_COMPILE)
     return jax.device_get(compiled(*arguments)), compiled.as_text()
 
 
