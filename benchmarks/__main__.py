@@ -69,7 +69,11 @@ def select_workloads(word: str) -> list[Workload]:
 def start_workers(peer: Peer, workloads: Sequence[Workload], method: Method) -> list[Worker]:
     todo = [w for w in workloads if peer.can_run(w)]
     count = min(peer.processes, len(todo))
-    return [Worker(peer, todo[i::count], method) for i in range(count)]
+    shares = [todo[i::count] for i in range(count)]
+    if peer is OURS:
+        # The family of kernels is a setting of the whole process.
+        shares = [[w for w in todo if w.sm80 == forced] for forced in (False, True)]
+    return [Worker(peer, share, method) for share in shares if share]
 
 
 def main() -> int:

@@ -22,7 +22,7 @@ class WrongResult(Exception):
 
 
 def sampled_rows(w: Workload) -> np.ndarray:
-    return np.unique(np.linspace(w.length // 64, w.length - 1, 150).astype(np.int32))
+    return np.unique(np.linspace(w.queries // 64, w.queries - 1, 150).astype(np.int32))
 
 
 def sampled_cotangent(w: Workload, cotangent: np.ndarray) -> np.ndarray:
@@ -60,8 +60,13 @@ def check(w: Workload, inputs: Inputs, results: Arrays, keep: np.ndarray | None)
 def _reference(w: Workload, inputs: Inputs, keep: np.ndarray | None) -> dict[str, np.ndarray]:
     arrays, rows = inputs.learned | inputs.fixed, sampled_rows(w)
     i, j = rows[:, None], np.arange(w.length)
-    q, k, v = (arrays[name][-1, :, -1].astype(np.float64) for name in ("query", "key", "value"))
-    q, d_out = q[rows], inputs.cotangent[-1, rows, -1].astype(np.float64)
+    q, d_out = (x[-1, rows, -1].astype(np.float64) for x in (arrays["query"], inputs.cotangent))
+    pages = arrays["page_table"][-1] if w.page_size else -1
+    k, v = (
+        arrays[name][pages, :, -1].reshape(w.length, -1).astype(np.float64)
+        * arrays.get("cache_scale", 1)
+        for name in ("key", "value")
+    )
 
     scores, slope = w.scale * q @ k.T, w.scale
     if w.softcap:

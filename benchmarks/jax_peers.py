@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -23,7 +23,13 @@ _DROPOUT_KEY = np.array([0, 1], np.uint32)
 
 
 def ours(w: Workload, x: Arrays, fuse_gate: bool = True) -> Array:
-    options: dict[str, Any] = {"is_causal": w.causal}
+    if w.page_size:
+        return jax_flash.paged_attention(
+            *(x[name] for name in ("query", "key", "value", "page_table", "lengths")),
+            key_scale=x.get("cache_scale"),
+            value_scale=x.get("cache_scale"),
+        )
+    options: dict[str, Any] = {"is_causal": w.causal, "key_value_seq_lengths": x.get("lengths")}
     if w.window:
         options["local_window_size"] = w.window - 1, 0
     if w.prefix:
@@ -60,6 +66,9 @@ def cudnn(w: Workload, x: Arrays) -> Array:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     options: dict[str, Any] = {"mask_type": MaskType.CAUSAL if w.causal else MaskType.NO_MASK}
+    if w.ragged:
+        options = {"mask_type": MaskType.PADDING, "kv_seqlen": x["lengths"]}
+        options["q_seqlen"] = jnp.asarray(np.ones(w.batch, np.int32))
     if w.median_document:
         rows = workloads.document_lengths(w)
         lengths = np.full((w.batch, max(map(len, rows))), -1, np.int32)
@@ -133,7 +142,8 @@ def _dense_mask(w: Workload, x: Arrays) -> Array:
 class Runner:
     """Compiles one peer's workloads in parallel threads, then runs them on request."""
 
-    def __init__(self, attend: Attend, todo: Sequence[Workload], passes: Sequence[str]) -> None:
+    def __init__(self, attend: Attend, todo: Mapping[Workload, Sequence[str]]) -> None:
+        """`todo` names the passes of each workload."""
         self._attend = attend
         device = jax.devices()[0]
         self.on_gpu = device.platform == "gpu"
@@ -142,7 +152,7 @@ class Runner:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self._programs: dict[tuple[Workload, str], Future[Any]] = {
                 (w, name): pool.submit(self._compile, w, name, inputs[w])
-                for w in todo
+                for w, passes in todo.items()
                 for name in passes
             }
             self._masks = {

@@ -6,9 +6,7 @@ import dataclasses
 import importlib.util
 from collections.abc import Callable
 
-from benchmarks.workloads import Workload
-
-PASSES = "forward", "training"
+from benchmarks.workloads import PASSES, Workload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +27,33 @@ class Peer:
     def can_run(self, w: Workload) -> bool:
         return w.features <= set(self.features.split()) and self.accepts(w)
 
+    def passes_of(self, w: Workload) -> list[str]:
+        return [name for name in self.passes if name in w.passes]
+
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.package or self.framework) is not None
 
 
 _MODS = "value_dim window prefix median_document softcap alibi t5 pair float32"
 
-OURS = Peer("jax_flash", "jax", "ours", f"{_MODS} dropout gated")
+OURS = Peer("jax_flash", "jax", "ours", f"{_MODS} dropout gated decoding ragged page_size fp8 sm80")
 
 PEERS = [
-    Peer("cudnn", "jax", "cudnn", "value_dim window prefix median_document alibi t5 pair dropout"),
+    Peer(
+        "cudnn",
+        "jax",
+        "cudnn",
+        "value_dim window prefix median_document alibi t5 pair dropout decoding ragged",
+    ),
     # The published wheel holds one head dim.
-    Peer("fa3", "jax", "fa3", "window median_document", lambda w: w.dim == 128, "flash_attn3_jax"),
+    Peer(
+        "fa3",
+        "jax",
+        "fa3",
+        "window median_document decoding",
+        lambda w: w.dim == 128,
+        "flash_attn3_jax",
+    ),
     Peer(
         "xla",
         "jax",
@@ -55,11 +68,11 @@ PEERS = [
         "torch-fa3",
         "torch",
         "fa3",
-        "value_dim median_document softcap",
+        "value_dim median_document softcap decoding ragged",
         package="fa3_fwd_interface",
         passes=("forward",),
     ),
-    Peer("torch-fa2", "torch", "fa2", "dropout"),
-    Peer("torch-cudnn", "torch", "cudnn", "value_dim prefix alibi dropout"),
-    Peer("flex", "torch", "flex", _MODS, processes=12),
+    Peer("torch-fa2", "torch", "fa2", "dropout decoding sm80"),
+    Peer("torch-cudnn", "torch", "cudnn", "value_dim prefix alibi dropout decoding"),
+    Peer("flex", "torch", "flex", f"{_MODS} decoding", processes=12),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,9 +23,11 @@ _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def fa3(w: Workload, x: Arrays) -> Attend:
-    from fa3_fwd_interface import flash_attn_func, flash_attn_varlen_func
+    from fa3_fwd_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
     qkv = x["query"], x["key"], x["value"]
+    if w.decoding:
+        return lambda: flash_attn_with_kvcache(*qkv, cache_seqlens=x.get("lengths"))
     if not w.median_document:
         return lambda: flash_attn_func(*qkv, causal=w.causal, softcap=w.softcap)
     host_bounds, longest = workloads.document_bounds(w)
@@ -103,8 +105,7 @@ class Runner:
     def __init__(
         self,
         build: Callable[[Workload, Arrays], Attend],
-        todo: Sequence[Workload],
-        passes: Sequence[str],
+        todo: Mapping[Workload, Sequence[str]],
     ) -> None:
         self._build = build
         self.on_gpu = _DEVICE == "cuda"
@@ -112,7 +113,7 @@ class Runner:
         self.description = f"{device}, PyTorch {torch.__version__}"
         torch.set_float32_matmul_precision("high")  # TF32, as in JAX
         # PyTorch compiles at the first call. What fails here is reported when it fails again.
-        for w in todo:
+        for w, passes in todo.items():
             with contextlib.suppress(Exception):
                 inputs = make_inputs(w)
                 for name in passes:

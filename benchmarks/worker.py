@@ -65,7 +65,7 @@ class Worker:
     def measure(self, w: Workload) -> dict[str, Measurement]:
         self._deadline = time.monotonic() + self._timeout
         found = self._receive(request=w)
-        return found or dict.fromkeys(self.peer.passes, Measurement(failure=self._failure))
+        return found or dict.fromkeys(self.peer.passes_of(w), Measurement(failure=self._failure))
 
     def stop(self) -> None:
         self._process.kill()
@@ -90,13 +90,16 @@ def _serve(pipe: Connection, peer_name: str, todo: Sequence[Workload], method: M
     (peer,) = (peer for peer in (OURS, *PEERS) if peer.name == peer_name)
     os.dup2(2, 1)  # Standard output is for the table.
     os.environ.update(_ENVIRONMENT | peer.environment)
+    if any(w.sm80 for w in todo):
+        os.environ["JAX_FLASH_KERNELS"] = "sm80"
     os.environ["XLA_FLAGS"] = f"{_XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     module = importlib.import_module(f"benchmarks.{peer.framework}_peers")
-    runner = module.Runner(getattr(module, peer.function), todo, peer.passes)
+    runner = module.Runner(getattr(module, peer.function), {w: peer.passes_of(w) for w in todo})
     method = dataclasses.replace(method, wall_time=method.wall_time or not runner.on_gpu)
     pipe.send(f"{runner.description}, {'wall' if method.wall_time else 'kernel'} time")
     while True:
-        pipe.send(_measure(runner, pipe.recv(), peer.passes, method))
+        w = pipe.recv()
+        pipe.send(_measure(runner, w, peer.passes_of(w), method))
         runner.release_memory()
 
 

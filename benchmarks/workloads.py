@@ -14,6 +14,7 @@ import numpy as np
 # Arrays by name, of any one of the three libraries.
 Arrays = Mapping[str, Any]
 
+PASSES = "forward", "training"
 T5_BUCKETS = 32
 T5_MAX_DISTANCE = 128
 
@@ -37,6 +38,11 @@ class Workload:
     bias: Literal["alibi", "t5", "pair"] | None = None
     dropout: float = 0.0
     gated: bool = False
+    decoding: bool = False  # one query, which sees every key, and no training
+    ragged: bool = False  # key lengths are uniform from 64 to `length`
+    page_size: int = 0  # keys and values lie in shuffled pages
+    fp8: bool = False  # the pages are float8_e4m3fn, with a scale
+    sm80: bool = False  # ours is made to use the kernels for Ampere, whatever the GPU
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
@@ -46,10 +52,19 @@ class Workload:
     def features(self) -> set[str]:
         """What it asks for beyond grouped-query attention in 16 bits, causal or not."""
         names = "window", "prefix", "median_document", "softcap", "dropout", "gated"
-        found = {name for name in names if getattr(self, name)}
+        more = "decoding", "ragged", "page_size", "fp8", "sm80"
+        found = {name for name in names + more if getattr(self, name)}
         found |= {self.bias} if self.bias else set()
         found |= {"value_dim"} if self.value_dim != self.dim else set()
         return found | ({"float32"} if self.dtype == "float32" else set())
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.decoding else self.length
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("forward",) if self.decoding else PASSES
 
     @property
     def scale(self) -> float:
@@ -57,7 +72,7 @@ class Workload:
 
     @property
     def is_masked(self) -> bool:
-        return self.causal or self.prefix > 0
+        return self.causal or self.ragged or self.prefix > 0
 
     def tiny(self) -> Workload:
         """The same features at a size that a CPU runs at once."""
@@ -74,6 +89,8 @@ class Workload:
 
     def visible(self, arrays: Arrays, b: Any, i: Any, j: Any) -> Any:
         """Whether query i of example b sees key j, if `is_masked`. The indices broadcast."""
+        if self.ragged:
+            return j < arrays["lengths"][b]
         seen = j <= i
         if self.prefix:
             seen = seen | (j < self.prefix)
@@ -94,6 +111,17 @@ class Workload:
         pairs = arrays["pairs"]
         return lambda h, i, j: pairs[h, i, j]
 
+
+def _in_each_cache(w: Workload) -> list[Workload]:
+    paged = dataclasses.replace(w, name=f"{w.name}-paged", page_size=16)
+    return [w, paged, dataclasses.replace(paged, name=f"{w.name}-paged-fp8", fp8=True)]
+
+
+_DECODING = [
+    Workload("decode-b64", 64, 4096, 32, 128, kv_heads=8, decoding=True),
+    Workload("decode-b1-32k", 1, 32768, 32, 128, kv_heads=8, decoding=True),
+    Workload("decode-ragged", 64, 8192, 32, 128, kv_heads=8, decoding=True, ragged=True),
+]
 
 GROUPS = {
     "dense": [
@@ -124,6 +152,11 @@ GROUPS = {
         Workload("fp32-2k", 8, 2048, 16, 64, causal=True, dtype="float32"),
         Workload("gated", 4, 4096, 16, 128, causal=True, gated=True),
     ],
+    "decoding": [cached for w in _DECODING for cached in _in_each_cache(w)],
+    "sm80": [
+        Workload("sm80-d128-4k-causal", 4, 4096, 16, 128, causal=True, sm80=True),
+        Workload("sm80-d64-4k", 4, 4096, 32, 64, sm80=True),
+    ],
 }
 
 
@@ -136,13 +169,23 @@ class Inputs:
 
 def make_inputs(w: Workload) -> Inputs:
     """The same values in every process."""
-    out_shape = w.batch, w.length, w.heads, w.value_dim
+    out_shape = w.batch, w.queries, w.heads, w.value_dim
+    slots = (w.batch * w.length // w.page_size, w.page_size) if w.page_size else (w.batch, w.length)
+    stored = "float8_e4m3fn" if w.fp8 else w.dtype
     learned = {
-        "query": _normal((w.batch, w.length, w.heads, w.dim), w.dtype, 0),
-        "key": _normal((w.batch, w.length, w.kv_heads, w.dim), w.dtype, 1),
-        "value": _normal((w.batch, w.length, w.kv_heads, w.value_dim), w.dtype, 2),
+        "query": _normal((w.batch, w.queries, w.heads, w.dim), w.dtype, 0),
+        "key": _normal((*slots, w.kv_heads, w.dim), stored, 1),
+        "value": _normal((*slots, w.kv_heads, w.value_dim), stored, 2),
     }
     fixed = {}
+    if w.ragged or w.page_size:
+        shortest = 64 if w.ragged else w.length
+        fixed["lengths"] = np.random.default_rng(0).integers(shortest, w.length + 1, w.batch, "i4")
+    if w.page_size:
+        shuffled = np.random.default_rng(0).permutation(slots[0])
+        fixed["page_table"] = shuffled.reshape(w.batch, -1).astype(np.int32)
+    if w.fp8:
+        fixed["cache_scale"] = np.array(1.25, np.float32)
     if w.gated:
         learned["gate"] = _normal(out_shape, w.dtype, 4)
     if w.bias == "pair":

@@ -18,23 +18,27 @@ TINY = {w.name: w.tiny() for group in GROUPS.values() for w in group}
 
 
 def test_command_checks_and_times_every_variant(tmp_path):
-    arguments = "variants mla --tiny --peers then-gate --json".split()
+    arguments = "variants mla decode-b1-32k decode-ragged* sm80-d64-4k".split()
+    arguments += "--tiny --peers then-gate --json".split()
     table = subprocess.check_output(
         [sys.executable, "-m", "benchmarks", *arguments, tmp_path / "times.json"],
         cwd=Path(__file__).parents[1],
         text=True,
     )
     rows = json.loads((tmp_path / "times.json").read_text())["workloads"]
-    assert list(rows) == [w.name for w in GROUPS["variants"]] + ["mla-192-128"]
+    ragged = ["decode-ragged", "decode-ragged-paged", "decode-ragged-paged-fp8"]
+    others = ["mla-192-128", "decode-b1-32k", *ragged, "sm80-d64-4k"]
+    assert list(rows) == [w.name for w in GROUPS["variants"]] + others
     assert list(rows["gated"]) == ["jax_flash", "then-gate"]
     for name, row in rows.items():
-        assert f"| {name} | {row['jax_flash']['forward']['microseconds']:.0f} / " in table
+        assert f"| {name} | {row['jax_flash']['forward']['microseconds']:.0f} " in table
         for passes in row.values():
-            assert all(0 < passes[p]["relative_error"] < 0.01 for p in ("forward", "training"))
+            assert list(passes) == ["forward"] + ["training"] * ("decode" not in name)
+            assert all(0 < found["relative_error"] < 0.01 for found in passes.values())
 
 
 def unfused_results(w, inputs):
-    runner = jax_peers.Runner(jax_peers.unfused, [w], ["training"])
+    runner = jax_peers.Runner(jax_peers.unfused, {w: ["training"]})
     call = runner.bind(w, inputs)("training", check.sampled_cotangent(w, inputs.cotangent))
     return jax.device_get(call())
 
