@@ -53,13 +53,22 @@ class GPT:
         }
         return {"embed": jax.P(), "layers": [layer] * self.layers, "unembed": jax.P()}
 
-    def logits(self, params: Params, tokens: Array, dropout_key: Array | None = None) -> Array:
+    def logits(
+        self,
+        params: Params,
+        tokens: Array,
+        dropout_key: Array | None = None,
+        positions: Array | None = None,
+    ) -> Array:
+        """`positions` broadcast to the shape of `tokens`, and count from 0 by default."""
+        positions = jnp.arange(tokens.shape[1]) if positions is None else positions
         # Indexing would make the gradient a scatter, whose sums on a GPU differ from run to run.
         x = jax.nn.one_hot(tokens, self.vocabulary) @ params["embed"]
         for i, layer in enumerate(params["layers"]):
             q, k, v = jnp.einsum("btw,wxnh->xbtnh", _normalize(x), layer["qkv"])
+            q, k = _rotate(q, positions), _rotate(k, positions)
             attended = self.attention(
-                *(a.astype(self.attention_dtype) for a in (_rotate(q), _rotate(k), v)),
+                *(a.astype(self.attention_dtype) for a in (q, k, v)),
                 is_causal=True,
                 dropout_rate=0.0 if dropout_key is None else self.dropout_rate,
                 dropout_key=None if dropout_key is None else jax.random.fold_in(dropout_key, i),
@@ -87,10 +96,10 @@ def _normalize(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)
 
 
-def _rotate(x: Array) -> Array:
+def _rotate(x: Array, positions: Array) -> Array:
     """Rotary position embedding of (B, T, N, H)."""
     first, second = jnp.split(x, 2, axis=-1)
     frequencies = 1000.0 ** -jnp.linspace(0, 1, first.shape[-1])
-    angles = jnp.outer(jnp.arange(x.shape[1]), frequencies)[:, None]
+    angles = positions[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
