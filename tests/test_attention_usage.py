@@ -22,6 +22,7 @@ from harness.calls import attention_on, stage
 from harness.options import KEY, alibi, band, documents, dropout, gated, prefix_lm
 
 import jax_flash
+from jax_flash.core import backends
 
 NN_ARGUMENTS = {
     "defaults": {},
@@ -159,6 +160,7 @@ def test_cpu_arrays_take_the_xla_path_on_any_machine():
 
 @pytest.mark.gpu
 def test_what_the_kernels_cannot_take_warns_once_and_runs(backend):
+    backends._warn_once.cache_clear()  # Another test may have had this process's one warning.
     call = random_call(1, 90, H=264, dtype=float32)
     with pytest.warns(UserWarning, match="float32|264") as warnings:
         check(None, call)
