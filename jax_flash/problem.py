@@ -86,6 +86,9 @@ class Problem:
     # Reads `Inputs.output_operands`; every expression above reads `Inputs.score_operands`.
     epilogue: Function | None = None
     paging: Paging | None = None
+    # The backward pass gets a `Saved` over more keys than these, so a row with a maximum may see
+    # none of them.
+    has_other_keys: bool = False
     # For float32 inputs.
     precision: jax.lax.Precision = jax.lax.Precision.DEFAULT
 

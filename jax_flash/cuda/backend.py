@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-import jax.numpy as jnp
+import jax
 
+from jax_flash.cuda import sm80_plan
 from jax_flash.cuda.backward_pass import backward
 from jax_flash.cuda.device import target
 from jax_flash.cuda.forward_pass import forward
-from jax_flash.cuda.plan import MAX_HEAD_DIM
+from jax_flash.cuda.layout import Sizes
+from jax_flash.cuda.source import FLOAT_FORMATS, FORMATS
 from jax_flash.cuda.translate import why_untranslatable
-from jax_flash.cuda.variant import FLOAT_FORMATS, FORMATS, mask_hooks
 from jax_flash.problem import Inputs, Problem
 
 __all__ = ["backward", "forward", "why_unsupported"]
@@ -23,27 +24,54 @@ _MAX_TILES = 2**30
 _MAX_OPERANDS = 32
 
 
-def why_unsupported(problem: Problem, inputs: Inputs) -> str | None:
-    query, value = inputs.query, inputs.value
-    operands = (*inputs.score_operands, *inputs.output_operands)
-    length = max(query.shape[-3], value.shape[-3])
-    heads = math.prod(query.shape[:-3]) * query.shape[-2]
-    if (arch := target().arch) != "sm_90a":
-        return f"the kernels need a Hopper GPU (sm_90a), and this one is {arch}"
-    if query.dtype not in (jnp.float16, jnp.bfloat16):
-        return f"the kernels take float16 and bfloat16, and the inputs are {query.dtype}"
-    if (dim := max(query.shape[-1], value.shape[-1])) > MAX_HEAD_DIM:
-        return f"the kernels take head dims up to {MAX_HEAD_DIM}, and this call has {dim}"
+def why_unsupported(problem: Problem, inputs: Inputs, is_backward: bool = False) -> str | None:
+    return (
+        _why_not_this_gpu()
+        or _why_not_these_types(problem, inputs)
+        or _why_not_these_sizes(problem, inputs, is_backward)
+    )
+
+
+def _why_not_this_gpu() -> str | None:
+    if target().capability < 80:
+        return f"the kernels need an Ampere GPU (sm_80) or later, and this one is {target().arch}"
+    return None
+
+
+def _why_not_these_types(problem: Problem, inputs: Inputs) -> str | None:
+    if inputs.query.dtype.name not in ("float16", "bfloat16", "float32"):
+        return f"the kernels take float16, bfloat16 and float32, not {inputs.query.dtype}"
     if problem.out_dtype.name not in FLOAT_FORMATS:
         return f"the kernels cannot write {problem.out_dtype.name}"
-    if length > _MAX_LENGTH or heads * (length // 16 + 1) > _MAX_TILES:
-        return f"the kernels take {_MAX_LENGTH} tokens and {16 * _MAX_TILES} tokens times heads"
-    if len(operands) > _MAX_OPERANDS:
-        return f"the kernels take {_MAX_OPERANDS} arrays in mods, and this call has {len(operands)}"
-    for operand in operands:
-        if operand.dtype.name not in FORMATS:
-            return f"the kernels cannot read an array of {operand.dtype.name}"
-    exprs = list(mask_hooks(problem).values())
+    for array in jax.tree.leaves(inputs):
+        if array.dtype.name not in FORMATS:
+            return f"the kernels cannot read an array of {array.dtype.name}"
+    exprs = [problem.mask] if problem.mask else []
     for function in filter(None, [problem.score, problem.epilogue]):
         exprs += [function.value, function.slope, *(partial for _, partial in function.partials)]
     return why_untranslatable(*exprs)
+
+
+def _why_not_these_sizes(problem: Problem, inputs: Inputs, is_backward: bool) -> str | None:
+    sizes = Sizes.of(problem, inputs)
+    if sizes.key_features > sm80_plan.MAX_KEY_DIM or sizes.value_features > sm80_plan.MAX_VALUE_DIM:
+        return (
+            f"the kernels take head dims up to {sm80_plan.MAX_KEY_DIM} for keys and "
+            f"{sm80_plan.MAX_VALUE_DIM} for values, not {inputs.key.shape[-1]} and "
+            f"{inputs.value.shape[-1]}"
+        )
+    length = max(sizes.rows, sizes.columns)
+    if (
+        length > _MAX_LENGTH
+        or math.prod([sizes.examples, sizes.heads, length // 16 + 1]) > _MAX_TILES
+    ):
+        return f"the kernels take {_MAX_LENGTH} tokens, and {16 * _MAX_TILES} tokens times heads"
+    if (operands := len(inputs.score_operands) + len(inputs.output_operands)) > _MAX_OPERANDS:
+        return f"the kernels take {_MAX_OPERANDS} arrays in mods, and this call has {operands}"
+    # Whatever Hopper's own kernels take, these can too.
+    planner = sm80_plan.PortablePlanner(target(), sizes, inputs.query.dtype.itemsize, False)
+    try:
+        (planner.backward if is_backward else planner.forward)()
+    except sm80_plan.DoesNotFit as error:
+        return str(error)
+    return None

@@ -5,16 +5,25 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from jax_flash.cuda import plan
+from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
-from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, call_params, item_order, new_ticket, planner
-from jax_flash.cuda.launch import Result, launch
+from jax_flash.cuda.kernel_call import (
+    BackwardInputs,
+    KernelCall,
+    Order,
+    call_params,
+    int_params,
+    launch_header,
+)
+from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Layout, ceil_div, pad_last_axis, round_up, sequence_params
 from jax_flash.cuda.operand_gradient import operand_gradient
-from jax_flash.cuda.plan import Makes
+from jax_flash.cuda.plan import planner
+from jax_flash.cuda.tiling import Makes, Tiles, Tiling
 from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Cotangents, Gradients, Inputs, Problem, Saved
 
@@ -24,7 +33,7 @@ _ROW_TERM_THREADS = 256
 def backward(
     problem: Problem, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: tuple[int, ...]
 ) -> Gradients:
-    layout = Layout.of(inputs._replace(output_operands=()))
+    layout = Layout.of(problem, inputs._replace(output_operands=()))
     problem = dataclasses.replace(problem, out_dtype=layout.query.dtype, sink=None, epilogue=None)
     variant = Variant(problem, layout, is_backward=True)
     tilings = planner(variant).backward()
@@ -55,29 +64,39 @@ class _Prepared(NamedTuple):
 
 
 def _prepare(
-    variant: Variant, tilings: list[plan.Tiling], saved: Saved, cotangents: Cotangents
+    variant: Variant, tilings: list[Tiling], saved: Saved, cotangents: Cotangents
 ) -> _Prepared:
     layout, first = variant.layout, tilings[0]
     sizes, heads = layout.sizes, layout.sizes.examples * layout.sizes.heads
     padded_rows = max(round_up(sizes.rows, rows) for rows in [128, *(x.rows for x in tilings)])
-    assert saved.remainder is not None
-    out_cotangent = pad_last_axis(cotangents.out)
+    rounded, remainder, out_cotangent = jax.tree.map(
+        lambda x: pad_last_axis(x, sizes.value_features),
+        (saved.rounded, saved.remainder, cotangents.out),
+    )
     terms = Result((heads, padded_rows, 3), np.float32)
     row_term = Result(saved.row_max.shape, np.float32)
     query_gradient = Result(layout.query.shape, layout.query.dtype)
     counters = Result((1 + heads * ceil_div(sizes.rows, first.rows),), np.uint32)
 
     problem = variant.problem
-    bare = Variant(Problem(problem.out_dtype, problem.scale, dropout=problem.dropout), layout)
-    tiling = plan.Tiling(Makes.OUTPUT, 0, first.value_dim, 64 if first.value_dim > 64 else 128, 128)
-    name = "jax_flash_row_terms"
-    arrays = launch(
-        bare.source("common/row_terms.cuh", name, tiling, _ROW_TERM_THREADS, {}),
-        name,
+    # Only dropout's boost matters here, so most variants share one kernel.
+    bare = Variant(
+        Problem(
+            problem.out_dtype, problem.scale, dropout=problem.dropout, precision=problem.precision
+        ),
+        layout if problem.dropout else dataclasses.replace(layout, score_operands=()),
+    )
+    value_dim = sizes.dims[1]
+    tiles = Tiles(rows=64 if value_dim > 64 else 128, columns=1, value_dim=value_dim)
+    pieces = layout.query.dtype.itemsize / 16
+    arrays = launch_header(
+        "common/row_terms",
+        bare,
+        tiles,
         {
             "call": call_params(bare),
-            "rounded": pad_last_axis(saved.rounded),
-            "remainder": pad_last_axis(saved.remainder),
+            "rounded": rounded,
+            "remainder": remainder,
             "out_cotangent": out_cotangent,
             "row_max": saved.row_max,
             "denominator": saved.denominator,
@@ -88,12 +107,12 @@ def _prepare(
             "counters": counters,
             "counter_count": np.int64(counters.shape[0]),
             "padded_rows": np.int32(padded_rows),
-            "key_pieces": np.int32(sizes.key_features // 8),
-            "value_pieces": np.int32(sizes.value_features // 8),
+            "key_pieces": np.int32(sizes.key_features * pieces),
+            "value_pieces": np.int32(sizes.value_features * pieces),
+            "has_other_keys": np.int32(problem.has_other_keys),
         },
-        blocks=heads * ceil_div(padded_rows, tiling.rows),
+        blocks=heads * ceil_div(padded_rows, tiles.rows),
         threads=_ROW_TERM_THREADS,
-        shared_bytes=0,
     )
     return _Prepared(
         BackwardInputs(out_cotangent, arrays[terms]),
@@ -106,7 +125,7 @@ def _prepare(
 def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Array]:
     layout, tiling = call.variant.layout, call.tiling
     sizes, dtype = layout.sizes, layout.query.dtype
-    parts = plan.parts(target(), sizes, tiling)
+    parts = schedule.parts(target(), sizes, tiling)
     count = parts.of_heads * parts.of_rows
     features = {Makes.KEYS: sizes.key_features, Makes.VALUES: sizes.value_features}
     leading = (*layout.batch.shape, sizes.columns, sizes.key_heads)
@@ -122,33 +141,33 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         shape = sequence_params(sizes.columns, sizes.key_heads * count, features[made])
         return {"data": results.get(made), "shape": shape}
 
-    ticket, sums = new_ticket(), None
-    if Makes.QUERIES in tiling.makes:
+    params = {
+        "parts": int_params(parts),
+        "key_gradient": key_gradient(Makes.KEYS),
+        "value_gradient": key_gradient(Makes.VALUES),
+    }
+    ticket = sums = None
+    if tiling.is_fused:
         ticket = Result(prepared.counters.shape, np.uint32, initial=prepared.counters)
         results[Makes.QUERIES] = Result(layout.query.shape, dtype, initial=prepared.query_gradient)
         tiles = sizes.examples * sizes.heads * call.row_tiles if call.column_tiles > 1 else 1
-        sums = Result((tiles, tiling.share_bytes // 4), np.float32)
+        sums = Result((tiles, tiling.share_floats), np.float32)
 
     units = sizes.examples * sizes.key_heads * count
     causal = call.variant.problem.band.upper is not None
-    section = plan.backward_section(target(), sizes, tiling, units, causal)
-    arrays = call.launch(
-        "backward",
-        item_order(ticket, units, call.column_tiles, section),
-        {
-            "parts": {name: np.int32(value) for name, value in parts._asdict().items()},
-            "key_gradient": key_gradient(Makes.KEYS),
-            "value_gradient": key_gradient(Makes.VALUES),
-            "query_gradient": {
-                "rounded": results.get(Makes.QUERIES),
-                "sums": sums,
-                "counters": ticket,
-                "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
-            },
-        },
-    )
+    section = schedule.backward_section(target(), sizes, tiling, units, causal)
+    if call.is_hopper:
+        params["query_gradient"] = {
+            "rounded": results.get(Makes.QUERIES),
+            "sums": sums,
+            "counters": ticket,
+            "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
+        }
+    arrays = call.launch("backward", Order(units, call.column_tiles, section), params, None, ticket)
     return {
-        made: arrays[result] if result.dtype == dtype else arrays[result].sum(-2).astype(dtype)
+        made: arrays[result]
+        if count == 1 or made == Makes.QUERIES
+        else arrays[result].sum(-2).astype(dtype)
         for made, result in results.items()
     }
 
@@ -161,5 +180,5 @@ def _sum_over_keys(call: KernelCall) -> dict[Makes, Array]:
         "query_gradient": result,
         "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
     }
-    arrays = call.launch("query_gradient", call.row_order(new_ticket()), params)
+    arrays = call.launch("query_gradient", call.row_order(), params)
     return {Makes.QUERIES: arrays[result]}

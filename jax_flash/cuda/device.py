@@ -13,6 +13,17 @@ class Target:
     arch: str  # as NVRTC names it, such as "sm_90a"
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
+    # Keeps the kernels to the instructions of sm80, as on the oldest GPUs that they run on.
+    forces_sm80: bool = False
+
+    @property
+    def capability(self) -> int:
+        """Whose instructions the kernels may use, such as 89 for sm_89."""
+        return 80 if self.forces_sm80 else int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90 and self.shared_bytes == _KNOWN["9.0"].shared_bytes
 
 
 # By compute capability. The multiprocessor counts are those of each one's flagship.
@@ -31,9 +42,23 @@ _SHARED_BYTES_OF_ANY_GPU = 48 * 1024
 
 
 def target() -> Target:
-    """The GPU that JAX_FLASH_ARCH names, or else the local one."""
-    if arch := os.environ.get("JAX_FLASH_ARCH"):
-        return _named(arch)
+    """The GPU that JAX_FLASH_ARCH names, or else the local one, within the settings' limits."""
+    arch = os.environ.get("JAX_FLASH_ARCH")
+    gpu = _named(arch) if arch else _local()
+    family = os.environ.get("JAX_FLASH_KERNELS", "")
+    if family not in ("", "sm80"):
+        raise ValueError(f'JAX_FLASH_KERNELS must be "sm80" or unset, not {family!r}.')
+    limit = os.environ.get("JAX_FLASH_SHARED_KB", "")
+    if limit and not limit.isdecimal():
+        raise ValueError(f"JAX_FLASH_SHARED_KB must be a whole number or unset, not {limit!r}.")
+    return dataclasses.replace(
+        gpu,
+        shared_bytes=min(gpu.shared_bytes, int(limit) * 1024) if limit else gpu.shared_bytes,
+        forces_sm80=bool(family) and gpu.capability >= 80,
+    )
+
+
+def _local() -> Target:
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError as error:

@@ -1,53 +1,111 @@
-"""The forward pass on the GPU."""
+"""The forward pass on the GPU: one kernel, and a second if it split the keys."""
 
 from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jax_flash.cuda.kernel_call import KernelCall, new_ticket, planner
+from jax_flash.cuda import schedule
+from jax_flash.cuda.device import target
+from jax_flash.cuda.kernel_call import KernelCall, call_params, int_params, launch_header
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Layout, sequence_params
+from jax_flash.cuda.plan import planner
+from jax_flash.cuda.tiling import Tiles
 from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Inputs, Outputs, Problem
 
+_MERGE_THREADS = 256
+
 
 def forward(problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
-    layout = Layout.of(inputs)
-    sizes, dtype = layout.sizes, layout.query.dtype
-    variant = Variant(problem, layout)
+    variant = Variant(problem, Layout.of(problem, inputs))
     call = KernelCall(variant, planner(variant).forward())
-
-    out_is_rounded = problem.epilogue is None and problem.out_dtype == dtype
-    shape = (*layout.query.shape[:-1], sizes.value_features)
-    out = Result(shape, problem.out_dtype)
-    rounded = Result(shape, dtype) if for_backward and not out_is_rounded else None
-    remainder = Result(shape, dtype) if for_backward else None
-    row_max, row_sum = (
-        Result((*layout.batch.shape, sizes.heads, sizes.rows), np.float32) for _ in range(2)
-    )
-    outputs = {
-        "out": out,
-        "rounded": rounded,
-        "remainder": remainder,
-        "row_max": row_max,
-        "row_sum": row_sum,
-        "shape": sequence_params(sizes.rows, sizes.heads, sizes.value_features),
-    }
-    arrays = call.launch(
-        "forward",
-        call.row_order(new_ticket()),
-        {"outputs": outputs},
-        {"kOutIsRounded": out_is_rounded},
-    )
+    results = _Results.of(variant, for_backward)
+    is_ragged = problem.band.key_length is not None or problem.band.upper is not None
+    splits = schedule.splits(target(), variant.layout.sizes, call.tiling, is_ragged)
+    if call.is_hopper:
+        arrays = call.launch("forward", call.row_order(), {"outputs": results.params(variant)})
+    elif splits.count == 1:
+        arrays = _launch_portable(call, splits, results)
+    else:
+        arrays = _split_and_merge(call, splits, results)
 
     def unpadded(result: Result) -> Array:
         return arrays[result][..., : inputs.value.shape[-1]]
 
     return Outputs(
-        unpadded(out),
-        arrays[row_max],
-        arrays[row_sum],
-        unpadded(rounded) if rounded else None,
-        unpadded(remainder) if remainder else None,
+        unpadded(results.out),
+        arrays[results.row_max],
+        arrays[results.row_sum],
+        unpadded(results.rounded) if results.rounded else None,
+        unpadded(results.remainder) if results.remainder else None,
+    )
+
+
+class _Results(NamedTuple):
+    out: Result
+    rounded: Result | None
+    remainder: Result | None
+    row_max: Result
+    row_sum: Result
+
+    @classmethod
+    def of(cls, variant: Variant, for_backward: bool, leading: tuple[int, ...] = ()) -> _Results:
+        sizes, dtype = variant.layout.sizes, variant.layout.query.dtype
+        batch = (*leading, *variant.layout.batch.shape)
+        shape = (*batch, sizes.rows, sizes.heads, sizes.value_features)
+        return cls(
+            Result(shape, variant.problem.out_dtype),
+            Result(shape, dtype) if for_backward and not variant.out_is_rounded else None,
+            Result(shape, dtype) if for_backward and dtype.itemsize == 2 else None,
+            Result((*batch, sizes.heads, sizes.rows), np.float32),
+            Result((*batch, sizes.heads, sizes.rows), np.float32),
+        )
+
+    def params(self, variant: Variant) -> dict[str, Any]:
+        return {
+            **self._asdict(),
+            "shape": sequence_params(*self.out.shape[-3:]),
+            "examples": np.int32(variant.layout.sizes.examples),
+        }
+
+
+def _launch_portable(
+    call: KernelCall, splits: schedule.Splits, results: _Results
+) -> dict[Result, Array]:
+    params = {"outputs": results.params(call.variant), "splits": int_params(splits)}
+    return call.launch("forward", call.row_order(splits.count), params)
+
+
+def _split_and_merge(
+    call: KernelCall, splits: schedule.Splits, results: _Results
+) -> dict[Result, Array]:
+    """The sink, the epilogue and the rounding wait for the merge."""
+    variant, problem, sizes = call.variant, call.variant.problem, call.variant.layout.sizes
+    first = variant.with_problem(
+        dataclasses.replace(problem, out_dtype=np.dtype(np.float32), sink=None, epilogue=None)
+    )
+    partial = _Results.of(first, for_backward=False, leading=(splits.count,))
+    arrays = _launch_portable(dataclasses.replace(call, variant=first), splits, partial)
+    second = variant.with_problem(
+        Problem(problem.out_dtype, problem.scale, sink=problem.sink, epilogue=problem.epilogue)
+    )
+    return launch_header(
+        "common/merge_splits",
+        second,
+        Tiles(rows=1, columns=1, value_dim=call.tiling.value_dim),
+        {
+            "call": call_params(second),
+            "split_out": arrays[partial.out],
+            "split_max": arrays[partial.row_max],
+            "split_sum": arrays[partial.row_sum],
+            "splits": np.int32(splits.count),
+            "outputs": results.params(second),
+        },
+        blocks=sizes.examples * sizes.rows * sizes.heads,
+        threads=_MERGE_THREADS,
     )

@@ -1,144 +1,47 @@
-"""Launches one attention kernel: the parameters that all of them share, and their tile map."""
+"""Launches kernels: the parameters that all of them share, and the tile map that they walk."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jax_flash.cuda import plan
+from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
 from jax_flash.cuda.launch import Result, TensorMap, launch
-from jax_flash.cuda.layout import ceil_div
-from jax_flash.cuda.variant import Constant, Variant, band_hooks, mask_hooks, needs_tile_map
-from jax_flash.ir.expr import operands_used
-from jax_flash.problem import Problem
+from jax_flash.cuda.layout import ceil_div, sequence_params
+from jax_flash.cuda.source import kernel_source
+from jax_flash.cuda.tiling import Constant, Tiles, Tiling
+from jax_flash.cuda.variant import Variant
 
 _SWIZZLE_BYTES = 128
-_NO_TENSOR = TensorMap(None, (), (), 0)
-_TILE_MAP_THREADS = 128
+_TILE_MAP_WARPS = 4
 
 
-def planner(variant: Variant) -> plan.Planner:
-    problem = variant.problem
-    is_plain = not any([problem.dropout, problem.band.lower, problem.segments])
-    return plan.Planner(target(), variant.layout.sizes, variant.footprints, is_plain)
+def launch_header(
+    header: str,
+    variant: Variant,
+    tiles: Tiles,
+    params: Mapping[str, Any],
+    constants: Mapping[str, Constant] | None = None,
+    *,
+    blocks: int,
+    threads: int,
+    shared_bytes: int = 0,
+) -> dict[Result, Array]:
+    """Runs a header such as "sm90/forward", specialised for the variant."""
+    name = "jax_flash_" + header.removeprefix("common/").replace("/", "_")
+    source = kernel_source(header, name, variant, tiles, {"kThreads": threads, **(constants or {})})
+    return launch(source, name, params, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
 
 
-@dataclasses.dataclass(frozen=True)
-class BackwardInputs:
-    out_cotangent: Array
-    terms: Array  # (..., padded rows, 3)
-
-
-@dataclasses.dataclass(frozen=True)
-class KernelCall:
-    variant: Variant
-    tiling: plan.Tiling
-    backward: BackwardInputs | None = None
-
-    @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.variant.layout.sizes.rows, self.tiling.rows)
-
-    @property
-    def column_tiles(self) -> int:
-        return ceil_div(self.variant.layout.sizes.columns, self.tiling.columns)
-
-    def launch(
-        self,
-        name: str,
-        order: Mapping[str, Any],
-        params: Mapping[str, Any],
-        constants: Mapping[str, Constant] | None = None,
-    ) -> dict[Result, Array]:
-        """Runs sm90/`name`.cuh, whose `Params` are the inputs, an `item_order`, then `params`."""
-        threads = 128 * (self.tiling.warpgroups + 1)
-        kernel = f"jax_flash_{name}"
-        return launch(
-            self.variant.source(f"sm90/{name}.cuh", kernel, self.tiling, threads, constants or {}),
-            kernel,
-            {"in": self._inputs(), "order": order, **params},
-            blocks=min(int(order["units"]) * int(order["tiles"]), target().multiprocessors),
-            threads=threads,
-            shared_bytes=self.tiling.shared_bytes(self.variant.footprints),
-        )
-
-    def row_order(self, ticket: Result) -> dict[str, Any]:
-        """For the kernels whose items are row tiles."""
-        sizes = self.variant.layout.sizes
-        units = sizes.examples * sizes.heads
-        is_even = self.variant.problem.band.upper is None and not needs_tile_map(self.variant.problem)
-        section = 1 if is_even else plan.section(target(), units, self.row_tiles, sizes.group)
-        return item_order(ticket, units, self.row_tiles, section)
-
-    def _inputs(self) -> dict[str, Any]:
-        layout, tiling, backward = self.variant.layout, self.tiling, self.backward
-        staged, _ = tiling.stage(self.variant.footprints)
-        maps = [
-            self._tensor_map(layout.score_operands[position].array, (1, 1, tiling.rows))
-            for position in self.variant.tiled(staged)
-        ]
-        return {
-            "query": self._source(layout.query, tiling.rows),
-            "key": self._source(layout.key, tiling.columns),
-            "value": self._source(layout.value, tiling.columns),
-            "out_cotangent": self._source(backward.out_cotangent if backward else None, tiling.rows),
-            "operand_maps": {"items": maps} if maps else {},
-            "call": call_params(self.variant, self._tile_map()),
-            "terms": backward.terms if backward else None,
-            "padded_rows": np.int32(backward.terms.shape[-2] if backward else 0),
-        }
-
-    def _tensor_map(self, array: Array, box: tuple[int, int, int]) -> TensorMap:
-        shape = (math.prod(array.shape[:-3]), *array.shape[-3:])
-        return TensorMap(array, shape, (*box, _SWIZZLE_BYTES // array.dtype.itemsize), _SWIZZLE_BYTES)
-
-    def _source(self, array: Array | None, positions: int) -> dict[str, Any]:
-        batch = self.variant.layout.batch
-        return {
-            "map": _NO_TENSOR if array is None else self._tensor_map(array, (1, positions, 1)),
-            "batch": batch.stride_params(batch.shape if array is None else array.shape),
-        }
-
-    def _tile_map(self) -> Array | None:
-        problem, layout = self.variant.problem, self.variant.layout
-        if not needs_tile_map(problem):
-            return None
-        visibility = Problem(
-            layout.query.dtype,
-            band=problem.band,
-            segments=problem.segments,
-            mask=problem.mask,
-            query_padding=problem.query_padding,
-            key_padding=problem.key_padding,
-        )
-        # Only the tile's sides matter, so all head dims share one kernel.
-        tiling = plan.Tiling(plan.Makes.OUTPUT, 0, 0, self.tiling.rows, self.tiling.columns)
-        variant = Variant(visibility, layout)
-        hooks = band_hooks(problem) | mask_hooks(problem)
-        batch_shape, heads = layout.extent(operands_used(*hooks.values()))
-        words = 2 * ceil_div(self.column_tiles, 32)
-        bits = Result((*batch_shape, heads, self.row_tiles, words), np.uint32, zeroed=True)
-        name = "jax_flash_tile_map"
-        return launch(
-            variant.source("common/tile_map.cuh", name, tiling, _TILE_MAP_THREADS, {}),
-            name,
-            {"call": call_params(variant, bits), "batch": layout.batch.shape_params(batch_shape)},
-            blocks=math.prod(bits.shape[:-1]) * ceil_div(self.column_tiles, _TILE_MAP_THREADS // 32),
-            threads=_TILE_MAP_THREADS,
-            shared_bytes=0,
-        )[bits]
-
-
-def call_params(variant: Variant, bits: Array | Result | None = None) -> dict[str, Any]:
-    layout = variant.layout
-    batch, sizes = layout.batch, layout.sizes
-    map_shape = (*batch.shape, 1, 0, 0) if bits is None else bits.shape
+def call_params(variant: Variant, tile_map: Array | Result | None = None) -> dict[str, Any]:
+    batch, sizes = variant.layout.batch, variant.layout.sizes
+    map_shape = (*batch.shape, 1, 0, 0) if tile_map is None else tile_map.shape
     operands = [x.params(batch, used=used) for x, used in variant.operands()]
     return {
         "batch": batch.shape_params(batch.shape),
@@ -149,22 +52,140 @@ def call_params(variant: Variant, bits: Array | Result | None = None) -> dict[st
         "columns": np.int32(sizes.columns),
         "scale": np.float32(variant.problem.scale),
         "map": {
-            "bits": bits,
+            "bits": tile_map,
             "batch": batch.stride_params(map_shape),
             "heads": np.int32(map_shape[-3]),
         },
-        "operands": {"items": operands} if operands else {},
+        "operands": _array_params(operands),
     }
 
 
-def new_ticket() -> Result:
-    return Result((1,), np.uint32, zeroed=True)
+def int_params(numbers: NamedTuple) -> dict[str, Any]:
+    return {name: np.int32(value) for name, value in numbers._asdict().items()}
 
 
-def item_order(ticket: Result, units: int, tiles: int, section: int) -> dict[str, Any]:
-    return {
-        "ticket": ticket,
-        "units": np.int32(units),
-        "tiles": np.int32(tiles),
-        "section": np.int32(section),
-    }
+class Order(NamedTuple):
+    """The sizes of the kernels' `ItemOrder`."""
+
+    units: int
+    tiles: int
+    section: int
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardInputs:
+    out_cotangent: Array
+    terms: Array  # (..., padded rows, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """An attention kernel of either family."""
+
+    variant: Variant
+    tiling: Tiling
+    backward: BackwardInputs | None = None
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.variant.layout.sizes.rows, self.tiling.rows)
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.variant.layout.sizes.columns, self.tiling.columns)
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.tiling.family == "sm90"
+
+    def launch(
+        self,
+        name: str,
+        order: Order,
+        params: Mapping[str, Any],
+        constants: Mapping[str, Constant] | None = None,
+        ticket: Result | None = None,
+    ) -> dict[Result, Array]:
+        """Runs a kernel whose `Params` are the inputs, the order, and then `params`."""
+        blocks = order.units * order.tiles * self.tiling.slices
+        if self.is_hopper:
+            # These blocks stay, and draw one item after another.
+            blocks = min(blocks, target().multiprocessors)
+            ticket = ticket or Result((1,), np.uint32, zeroed=True)
+        return launch_header(
+            f"{self.tiling.family}/{name}",
+            self.variant,
+            self.tiling,
+            {"in": self._inputs(), "order": {"ticket": ticket, **int_params(order)}, **params},
+            constants,
+            blocks=blocks,
+            threads=self.tiling.threads,
+            shared_bytes=self.tiling.shared_bytes,
+        )
+
+    def row_order(self, splits: int = 1) -> Order:
+        """For the kernels whose items are row tiles."""
+        sizes, tiling = self.variant.layout.sizes, self.tiling
+        units = sizes.examples * splits * sizes.heads // tiling.pack
+        if self.variant.problem.band.upper is None and not self.variant.needs_tile_map:
+            return Order(units, self.row_tiles, section=1)
+        section = schedule.section(target(), tiling, units, self.row_tiles, least=sizes.group)
+        return Order(units, self.row_tiles, section)
+
+    def _inputs(self) -> dict[str, Any]:
+        layout, tiling, backward = self.variant.layout, self.tiling, self.backward
+        operand_maps = [
+            _tensor_map(layout.score_operands[operand.position].array, (1, 1, tiling.rows))
+            for operand in tiling.staged()
+            if operand.is_pairwise
+        ]
+        return {
+            "query": self._source(layout.query, tiling.rows),
+            "key": self._source(layout.key, tiling.columns),
+            "value": self._source(layout.value, tiling.columns),
+            "out_cotangent": self._source(
+                backward.out_cotangent if backward else None, tiling.rows
+            ),
+            **({"operand_maps": _array_params(operand_maps)} if self.is_hopper else {}),
+            "call": call_params(self.variant, self._tile_map()),
+            "terms": backward.terms if backward else None,
+            "padded_rows": np.int32(backward.terms.shape[-2] if backward else 0),
+        }
+
+    def _source(self, array: Array | None, positions: int) -> dict[str, Any]:
+        layout = self.variant.layout
+        shape = (layout.query if array is None else array).shape
+        batch = {"batch": layout.batch.stride_params(shape)}
+        if self.is_hopper:
+            return {"map": _tensor_map(array, (1, positions, 1)), **batch}
+        return {"data": array, "shape": sequence_params(*shape[-3:]), **batch}
+
+    def _tile_map(self) -> Array | None:
+        if not self.variant.needs_tile_map:
+            return None
+        batch_shape, heads = self.variant.tile_map_extent()
+        words = 2 * ceil_div(self.column_tiles, 32)
+        bits = Result((*batch_shape, heads, self.row_tiles, words), np.uint32, zeroed=True)
+        variant = self.variant.visibility()
+        return launch_header(
+            "common/tile_map",
+            variant,
+            Tiles(rows=self.tiling.rows, columns=self.tiling.columns),
+            {
+                "call": call_params(variant, bits),
+                "batch": variant.layout.batch.shape_params(batch_shape),
+            },
+            blocks=math.prod(bits.shape[:-1]) * ceil_div(self.column_tiles, _TILE_MAP_WARPS),
+            threads=32 * _TILE_MAP_WARPS,
+        )[bits]
+
+
+def _array_params(items: list[Any]) -> dict[str, Any]:
+    return {"items": items} if items else {}
+
+
+def _tensor_map(array: Array | None, box: tuple[int, int, int]) -> TensorMap:
+    if array is None:
+        return TensorMap(None, (), (), 0)
+    shape = (math.prod(array.shape[:-3]), *array.shape[-3:])
+    return TensorMap(array, shape, (*box, _SWIZZLE_BYTES // array.dtype.itemsize), _SWIZZLE_BYTES)

@@ -8,11 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_flash.problem import Inputs
+from jax_flash.problem import Inputs, Problem
 
 # The copy engine and the kernels' stores move 16 bytes at a time.
 _PIECE_BYTES = 16
@@ -26,10 +27,14 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
-def pad_last_axis(array: Array) -> Array:
-    """Pads rows with zeros to whole pieces, which most already are."""
-    missing = -array.shape[-1] % (_PIECE_BYTES // array.dtype.itemsize)
+def pad_last_axis(array: Array, size: int) -> Array:
+    """With zeros. Most arrays need none."""
+    missing = size - array.shape[-1]
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+
+
+def _whole_pieces(size: int, array: Array) -> int:
+    return round_up(size, max(8, _PIECE_BYTES // array.dtype.itemsize))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +53,6 @@ class Batch:
 
     def sizes(self, shape: Sequence[int]) -> list[int]:
         return [math.prod(shape[axis] for axis in run) for run in self.runs]
-
-    def count(self, shape: Sequence[int]) -> int:
-        return math.prod(self.sizes(shape))
 
     def shape_params(self, shape: Sequence[int]) -> dict[str, Any]:
         return {"sizes": [np.int32(size) for size in self.sizes(shape)]}
@@ -78,7 +80,7 @@ class Operand:
         heads, rows = (inner, outer) if of_output else (outer, inner)
         if not of_output and not table:
             if rows > 1 and columns > 1:
-                array = pad_last_axis(array)
+                array = pad_last_axis(array, _whole_pieces(columns, array))
             elif array.dtype.itemsize < 4:
                 # Vectors are staged a word at a time.
                 is_float = jnp.issubdtype(array.dtype, jnp.floating)
@@ -114,9 +116,28 @@ class Sizes:
     key_features: int
     value_features: int
 
+    @classmethod
+    def of(cls, problem: Problem, inputs: Inputs) -> Sizes:
+        *batch_shape, rows, heads, key_features = inputs.query.shape
+        columns, key_heads, value_features = inputs.value.shape[-3:]
+        return cls(
+            math.prod(batch_shape),
+            rows,
+            problem.paging.columns if problem.paging else columns,
+            heads,
+            key_heads,
+            _whole_pieces(key_features, inputs.key),
+            _whole_pieces(value_features, inputs.value),
+        )
+
     @property
     def group(self) -> int:
         return self.heads // self.key_heads
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The head dims in the matrix products."""
+        return round_up(self.key_features, 16), round_up(self.value_features, 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,23 +151,17 @@ class Layout:
     sizes: Sizes
 
     @classmethod
-    def of(cls, inputs: Inputs) -> Layout:
-        query, key, value = map(pad_last_axis, inputs[:3])
-        *batch_shape, rows, heads, key_features = query.shape
-        columns, key_heads, value_features = value.shape[-3:]
+    def of(cls, problem: Problem, inputs: Inputs) -> Layout:
+        sizes, batch_shape = Sizes.of(problem, inputs), inputs.query.shape[:-3]
         rank = len(batch_shape)
         return cls(
-            query,
-            key,
-            value,
+            pad_last_axis(inputs.query, sizes.key_features),
+            pad_last_axis(inputs.key, sizes.key_features),
+            pad_last_axis(inputs.value, sizes.value_features),
             tuple(Operand.of(x, rank, of_output=False) for x in inputs.score_operands),
             tuple(Operand.of(x, rank, of_output=True) for x in inputs.output_operands),
-            Batch.of(
-                tuple(batch_shape), [key, value, *inputs.score_operands, *inputs.output_operands]
-            ),
-            Sizes(
-                math.prod(batch_shape), rows, columns, heads, key_heads, key_features, value_features
-            ),
+            Batch.of(batch_shape, jax.tree.leaves(inputs)),
+            sizes,
         )
 
     def extent(self, positions: set[int]) -> tuple[tuple[int, ...], int]:

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_flash.cuda import plan
+from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
-from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, item_order, new_ticket, planner
+from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, Order
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Batch, ceil_div, round_up
+from jax_flash.cuda.plan import planner
 from jax_flash.cuda.variant import Variant
 from jax_flash.ir.expr import Expr, operands_used
 
@@ -69,13 +70,13 @@ def _gradient_at(variant: Variant, site: Expr, inputs: BackwardInputs, like: Arr
         columns = round_up(columns, 8)
     elif operand.columns > 1:
         kept = whole._replace(row_tiles=1)
-        kind, rows, columns = "kColumns", 4 * call.tiling.warpgroups, sizes.columns
+        kind, rows, columns = "kColumns", call.tiling.rows // 16, sizes.columns
     else:
         kept = whole._replace(column_tiles=1)
         kind, rows, columns = "kRows", sizes.rows, 1
     summed = whole.without(kept)
     steps = summed.slabs * summed.tiles
-    run_length = plan.run_length(target(), kept.slabs * kept.tiles, steps)
+    run_length = schedule.run_length(target(), call.tiling, kept.slabs * kept.tiles, steps)
     runs = ceil_div(steps, run_length)
 
     is_final = kind == "kPairs" and runs == 1 and like.dtype.itemsize == 2
@@ -85,16 +86,18 @@ def _gradient_at(variant: Variant, site: Expr, inputs: BackwardInputs, like: Arr
     else:
         result = Result((runs, *kept.batch, kept.heads, rows, columns), dtype)
     problem = dataclasses.replace(variant.problem, out_dtype=dtype)
-    call = dataclasses.replace(call, variant=dataclasses.replace(variant, problem=problem))
+    call = dataclasses.replace(call, variant=variant.with_problem(problem))
     gradient = call.launch(
         "operand_gradient",
-        item_order(new_ticket(), runs * kept.slabs, kept.tiles, section=1),
+        Order(runs * kept.slabs, kept.tiles, section=1),
         {
-            "kept": kept.params(layout.batch),
-            "summed": summed.params(layout.batch),
-            "run_length": np.int32(run_length),
-            "gradient": result,
-            "columns": np.int32(columns),
+            "sums": {
+                "kept": kept.params(layout.batch),
+                "summed": summed.params(layout.batch),
+                "run_length": np.int32(run_length),
+                "columns": np.int32(columns),
+                "gradient": result,
+            }
         },
         {"kGradientShape": f"GradientShape::{kind}", "kGradientOperand": site.detail},
     )[result]

@@ -30,7 +30,8 @@ struct Operand {
   int last_column;
 };
 
-// A bit for each of 32 column tiles: whether any of its pairs is visible, and whether any is hidden.
+// A bit for each of 32 column tiles: whether any of its pairs is visible, and whether any is
+// hidden.
 struct alignas(8) TileBits {
   u32 visible, hidden;
 };

@@ -32,7 +32,7 @@ inline void scale_rows(float (&x)[N], const float (&factors)[2]) {
 
 // Rounds a product so that it can be the left operand of the next.
 template <int N>
-inline void round_to_operand(const float (&x)[2 * N], u32 (&operand)[N]) {
+inline void round_to_operand(const float (&x)[2 * N], Pair<Element> (&operand)[N]) {
   UNROLL for (int i = 0; i < N; ++i) operand[i] = Element::pack(x[2 * i], x[2 * i + 1]);
 }
 
@@ -47,17 +47,28 @@ inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
 // A branch here would cost the compiler its proof that the warp stays together, and with it the
 // uniform registers that the matrix products take their addresses from.
 inline void store_if(bool condition, float* to, float x) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(u32{condition}), "l"(to), "f"(x));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(u32{condition}),
+      "l"(to), "f"(x));
 }
 
 inline void store_if(bool condition, void* to, uint4 x) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32{condition}), "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          u32{condition}),
+      "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
 
 // Where a warp's rows go, and how many rows and columns exist from there on.
 struct Window {
   i64 offset, row_stride;
   int rows, columns;
+  // With packed heads, `offset` is the tile's, and the warp starts at its row `first`.
+  int first = 0, head_stride = 0;
+
+  i64 offset_of_row(u32 row) const {
+    return offset + (first + row) / kPack * row_stride + (first + row) % kPack * head_stride;
+  }
 };
 
 // An array of (example, position, head, feature). Features come in multiples of 8.
@@ -69,6 +80,14 @@ struct Sequences {
     return {(i64{example} * length + position) * stride + head * features + feature, stride,
             length - position, features - feature};
   }
+
+  // From row `first` of a tile whose rows run over kPack heads of each position.
+  Window packed_window(int example, int position, int head, int feature, int first) const {
+    if constexpr (kPack == 1) return window(example, position + first, head, feature);
+    const Window tile = window(example, position, head, feature);
+    return {tile.offset,  tile.row_stride, min(tile.rows, kTileRows) * kPack - first,
+            tile.columns, first,           features};
+  }
 };
 
 // A warp's own shared memory, through which 16-bit rows become whole 128-byte lines.
@@ -77,34 +96,37 @@ struct Transposer {
   uint4& at(u32 row, u32 piece) { return pieces[row][piece ^ row]; }
 };
 
-// Writes `pair(i)`, the packed elements i and i + 1, for a fragment of N elements.
-template <class Format, int N, class Pair>
-inline void store_pairs(void* array, const Window& to, Transposer& transposer, Pair pair) {
-  auto* const origin = static_cast<typename Format::Bits*>(array) + to.offset;
-  if constexpr (sizeof(*origin) != 2) {
+// Writes `pair(i)`, the packed elements i and i + 1, for a fragment of N elements. Only the Hopper
+// kernels have a transposer.
+template <class Format, int N, class MakePair>
+inline void store_pairs(void* array, const Window& to, Transposer* transposer, MakePair pair) {
+  auto* const elements = static_cast<typename Format::Bits*>(array);
+  if constexpr (sizeof(*elements) != 2 || !kIsHopper) {
     UNROLL for (int i = 0; i < N; i += 2) {
       const int row = lane_row() + 8 * half_of(i), column = lane_column() + offset_of(i);
-      const auto packed = pair(i);
+      const Pair<Format> packed = pair(i);
       if (row < to.rows && column < to.columns) {
-        *reinterpret_cast<decltype(pair(i))*>(origin + row * to.row_stride + column) = packed;
+        *reinterpret_cast<Pair<Format>*>(elements + to.offset_of_row(row) + column) = packed;
       }
     }
   } else {
     const int line = lane() / 8, piece = lane() % 8, columns = min(to.columns, 2 * N);
-    auto* const mine = origin + line * to.row_stride + 8 * piece;
+    auto* const mine = elements + to.offset + line * to.row_stride + 8 * piece;
     UNROLL for (int first = 0; first < N; first += 32) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const auto matrix = [&](int j) { return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0; };
+        const auto matrix = [&](int j) {
+          return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0;
+        };
         __syncwarp();
         UNROLL for (int j = 0; j < 8 && first + 4 * j < N; j += 4) {
-          store_matrices(&transposer.at(lane() % 8, j + lane() / 8), matrix(j), matrix(j + 1),
+          store_matrices(&transposer->at(lane() % 8, j + lane() / 8), matrix(j), matrix(j + 1),
                          matrix(j + 2), matrix(j + 3));
         }
         __syncwarp();
         UNROLL for (int j = 0; j < 8; j += 4) {
           const int row = 8 * half + j, column = 2 * first;
           store_if((line + row < to.rows) & (8 * piece + column < columns),
-                   mine + row * to.row_stride + column, transposer.at(j + line, piece));
+                   mine + row * to.row_stride + column, transposer->at(j + line, piece));
         }
       }
     }
@@ -112,8 +134,8 @@ inline void store_pairs(void* array, const Window& to, Transposer& transposer, P
 }
 
 template <class Format, int N>
-inline void store_scaled(void* array, const Window& to, Transposer& transposer,
-                         const float (&x)[N], float factor) {
+inline void store_scaled(void* array, const Window& to, Transposer* transposer, const float (&x)[N],
+                         float factor) {
   store_pairs<Format, N>(array, to, transposer,
                          [&](int i) { return Format::pack(x[i] * factor, x[i + 1] * factor); });
 }

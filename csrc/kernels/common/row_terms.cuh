@@ -16,30 +16,39 @@ struct Params {
   i64 counter_count;
   int padded_rows;
   int key_pieces, value_pieces;  // 16-byte pieces in a head
+  int has_other_keys;
 };
 
-inline constexpr int kLanesPerRow = kValueDim > 32 ? 8 : 4;
+inline constexpr int kValuePieces = kValueDim * sizeof(Element::Bits) / 16;
+inline constexpr int kLanesPerRow = kValuePieces > 4 ? 8 : 4;
 inline constexpr int kRowsPerPass = kThreads / kLanesPerRow;
 
-inline float dot_pieces(const uint4& rounded, const uint4& remainder, const uint4& cotangent) {
-  float sum = 0;
-  const auto add = [&](u32 high, u32 low, u32 other) {
-    UNROLL for (int shift = 0; shift < 32; shift += 16) {
-      const float exact = Element::widen(high >> shift) + Element::widen(low >> shift);
-      sum = fmaf(exact, Element::widen(other >> shift), sum);
-    }
+// The unrounded output, dotted with its cotangent as the matrix products will see that.
+template <class Format>
+inline float dot_piece(const Params& p, i64 at) {
+  struct Piece {
+    Pair<Format> pairs[16 / sizeof(Pair<Format>)];
   };
-  add(rounded.x, remainder.x, cotangent.x);
-  add(rounded.y, remainder.y, cotangent.y);
-  add(rounded.z, remainder.z, cotangent.z);
-  add(rounded.w, remainder.w, cotangent.w);
+  constexpr bool kHasRemainder = sizeof(typename Format::Bits) == 2;
+  const auto rounded = reinterpret<Piece>(__ldg(p.rounded + at));
+  const auto remainder = kHasRemainder ? reinterpret<Piece>(__ldg(p.remainder + at)) : Piece{};
+  const auto cotangent = reinterpret<Piece>(__ldg(p.out_cotangent + at));
+  float sum = 0;
+  UNROLL for (int i = 0; i < 16 / sizeof(Pair<Format>); ++i) {
+    const float2 high = unpack<Format>(rounded.pairs[i]), low = unpack<Format>(remainder.pairs[i]);
+    float2 other = unpack<Format>(cotangent.pairs[i]);
+    if constexpr (kIsSame<Format, TensorFloat32>)
+      other = {Format::round(other.x), Format::round(other.y)};
+    sum = fmaf(high.y + low.y, other.y, fmaf(high.x + low.x, other.x, sum));
+  }
   return sum;
 }
 
 // A block takes kTileRows queries of one head. Neighbouring blocks take neighbouring heads.
 inline void run(const Params& p) {
   const Call& call = p.call;
-  for (i64 i = i64{blockIdx.x} * kThreads + threadIdx.x; i < p.counter_count; i += i64{gridDim.x} * kThreads) {
+  for (i64 i = i64{blockIdx.x} * kThreads + threadIdx.x; i < p.counter_count;
+       i += i64{gridDim.x} * kThreads) {
     p.counters[i] = 0;
   }
   const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = blockIdx.x % call.heads;
@@ -58,24 +67,26 @@ inline void run(const Params& p) {
     const int row = min(first_row + pass * kRowsPerPass, call.rows - 1);
     maxima[pass] = __ldg(p.row_max + flat_head * call.rows + row);
     denominators[pass] = __ldg(p.denominator + flat_head * call.rows + row);
-    UNROLL for (int done = 0; done < kValueDim / 8; done += kLanesPerRow) {
+    UNROLL for (int done = 0; done < kValuePieces; done += kLanesPerRow) {
       const int piece = done + first_piece;
       const i64 at = token(row) * p.value_pieces + min(piece, p.value_pieces - 1);
-      const float dot = dot_pieces(__ldg(p.rounded + at), __ldg(p.remainder + at), __ldg(p.out_cotangent + at));
+      const float dot = dot_piece<Element>(p, at);
       deltas[pass] += piece < p.value_pieces ? dot : 0;
     }
   }
 
   UNROLL for (int pass = 0; pass < kPasses; ++pass) {
     const int row = first_row + pass * kRowsPerPass;
-    const float maximum = maxima[pass], denominator = denominators[pass], gain = call.scale * kLog2E;
+    const float maximum = maxima[pass], denominator = denominators[pass],
+                gain = call.scale * kLog2E;
     const bool exists = row < call.rows;
     // A row of NaN has no maximum either, but its NaN must show.
     const bool empty = !exists || (maximum == -kInfinity && denominator == denominator);
     float delta = deltas[pass];
-    UNROLL for (int step = 1; step < kLanesPerRow; step *= 2) delta += __shfl_xor_sync(kAllLanes, delta, step);
+    UNROLL for (int step = 1; step < kLanesPerRow; step *= 2) delta +=
+        __shfl_xor_sync(kAllLanes, delta, step);
 
-    if (exists && empty) {
+    if (exists && (empty || p.has_other_keys)) {
       // No step may visit this row's tile, and then nothing else writes its gradient.
       for (int piece = first_piece; piece < p.key_pieces; piece += kLanesPerRow) {
         p.query_gradient[token(row) * p.key_pieces + piece] = {};
@@ -86,7 +97,8 @@ inline void run(const Params& p) {
     if (!empty && p.residual_cotangent) delta -= p.residual_cotangent[flat_head * call.rows + row];
     const bool far = !empty && is_far(maximum, gain);
     RowTerms& terms = p.terms[(flat_head * p.padded_rows + row) / 2];
-    terms.shift[row % 2] = empty ? -kInfinity : log2f(boost) - log2f(denominator) - (far ? 0 : maximum * gain);
+    terms.shift[row % 2] =
+        empty ? -kInfinity : log2f(boost) - log2f(denominator) - (far ? 0 : maximum * gain);
     terms.delta[row % 2] = empty ? 0 : delta / boost;
     terms.base[row % 2] = far ? maximum : 0;
   }

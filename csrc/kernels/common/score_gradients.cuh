@@ -36,7 +36,8 @@ struct ScoreGradients : Scores<kTransposed> {
     if (far) {
       // The cap keeps weights finite should a huge score not round as it did in the forward pass.
       const float cap = __fdividef(kMaximumLag, gain);
-      UNROLL for (int i = 0; i < N; ++i) scores[i] = fminf(scores[i] - term(&RowTerms::base, i), cap);
+      UNROLL for (int i = 0; i < N; ++i) scores[i] =
+          fminf(scores[i] - term(&RowTerms::base, i), cap);
     }
     UNROLL for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], gain, term(&RowTerms::shift, i)));

@@ -62,14 +62,19 @@ struct Scores {
   };
 
   At at(int i, float input = 0) const {
-    const Position down{first + lane_row(), 8u * half_of(i)}, across{lane_column(), u32(offset_of(i))};
-    const Position tile_row = kTransposed ? across : down, tile_column = kTransposed ? down : across;
-    const int row = step.row + tile_row.own, column = step.column + tile_column.own;
-    const int more_rows = tile_row.more, more_columns = tile_column.more;
-    return {{call, step.example, step.head, row + more_rows, column + more_columns, input,
+    const Position down{first + lane_row(), 8u * half_of(i)},
+        across{lane_column(), u32(offset_of(i))};
+    const Position tile_row = kTransposed ? across : down,
+                   tile_column = kTransposed ? down : across;
+    const Query query = Query::of(call, step, tile_row.own + (kPack > 1 ? tile_row.more : 0));
+    const int row = query.row, column = step.column + tile_column.own;
+    const int more_rows = kPack > 1 ? 0 : tile_row.more, more_columns = tile_column.more;
+    return {{call, step.example, query.head, row + more_rows, column + more_columns, input,
              float(row) + more_rows, float(column) + more_columns,
              float(column - row) + (more_columns - more_rows)},
-            staged, tile_row, tile_column};
+            staged,
+            tile_row,
+            tile_column};
   }
 
   template <int N>
@@ -85,7 +90,8 @@ struct Scores {
     Range visible[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const At start = at(2 * half);
-      const Range range = kTransposed ? step.band.rows_of(start.column) : step.band.columns_of(start.row);
+      const Range range =
+          kTransposed ? step.band.rows_of(start.column) : step.band.columns_of(start.row);
       visible[half] = {range.begin - origin, range.end - origin};
     }
     UNROLL for (int i = 0; i < N; ++i) {

@@ -25,7 +25,8 @@ struct Softmax {
   // Turns scores into rounded weights, of which `drop(i, weight)` may zero some. If the maxima
   // move, calls `rescale(half, factor)` for what has been summed so far, and returns true.
   template <int N, class Drop, class Rescale>
-  bool update(float (&scores)[N], u32 (&weights)[N / 2], float gain, Drop drop, Rescale rescale) {
+  bool update(float (&scores)[N], Pair<Element> (&weights)[N / 2], float gain, Drop drop,
+              Rescale rescale) {
     float added[2];
     const auto exponentiate = [&](float first_base, float second_base) {
       const float shift[2] = {first_base * -gain, second_base * -gain};
@@ -46,7 +47,8 @@ struct Softmax {
     if (moves) {
       const bool far = move_maxima(scores, gain, rescale);
       float base[2];
-      UNROLL for (int half = 0; half < 2; ++half) base[half] = maximum[half] == -kInfinity ? 0 : maximum[half];
+      UNROLL for (int half = 0; half < 2; ++half) base[half] =
+          maximum[half] == -kInfinity ? 0 : maximum[half];
       if (far) {
         UNROLL for (int i = 0; i < N; ++i) scores[i] -= base[half_of(i)];
         clear(base);

@@ -79,9 +79,22 @@ struct Step {
   float boost, sink;  // loaded here so that the consumers never wait for them
 };
 
+// A row of a step's tile. Where queries are few, a tile holds kPack heads of each of them.
+struct Query {
+  int row, head;
+  bool exists;
+
+  static Query of(const Call& call, const Step& step, u32 tile_row) {
+    const int row = step.row + tile_row / kPack;
+    return {row, int(step.head + tile_row % kPack),
+            row < call.rows && (kPack == 1 || tile_row / kPack < kTileRows)};
+  }
+};
+
 inline TileBits* map_row(const Call& call, int example, int head, int row_tile) {
   const TileMap& map = call.map;
-  const i64 slab = i64{call.batch.locate(example, map.batch)} * map.heads + min(head, map.heads - 1);
+  const i64 slab =
+      i64{call.batch.locate(example, map.batch)} * map.heads + min(head, map.heads - 1);
   return map.bits + (slab * call.row_tiles() + row_tile) * ceil_div(call.column_tiles(), 32);
 }
 
@@ -113,7 +126,8 @@ inline Step step_at(const Call& call, const Band& band, int example, int head, i
   int flags = 0;
   if (reach.contains(column_tile)) {
     flags = kHasTileMap ? visit_by_map(map_row(call, example, head, row_tile), reach, column_tile)
-                        : visit(!band.covers(call, row, column), column_tile - reach.begin, column_tile + 1 == reach.end);
+                        : visit(!band.covers(call, row, column), column_tile - reach.begin,
+                                column_tile + 1 == reach.end);
   }
   // Rows past the array's end have no weight, but a score function may make NaN of them.
   if (kIsBackward && kHasScore && flags && row + kTileRows > call.rows) flags |= kPartial;
@@ -131,26 +145,5 @@ inline bool holds_key_padding(const Call& call, const Step& step, int column) {
   return column < call.columns &&
          (column >= step.band.columns || is_padding_key(Point{call, step.example, 0, 0, column}));
 }
-
-// Numbers the items. A unit is what shares its inputs, such as a head, and has `tiles` items.
-// The units of a section fit in L2 together, and all start their first tiles before any its second.
-struct ItemOrder {
-  u32* ticket;
-  int units, tiles, section;
-
-  struct Item {
-    int unit, tile;
-  };
-
-  // The whole warp calls this. Items start in ticket order, whatever order blocks start in.
-  bool draw(Item& item) const {
-    const u32 number = uniform(lane() == 0 ? atomicAdd(ticket, 1) : 0);
-    if (number >= u32(units) * tiles) return false;
-    const u32 first_unit = number / (u32(section) * tiles) * section;
-    const u32 within = number - first_unit * tiles, size = min(section, units - int(first_unit));
-    item = {int(first_unit + within % size), int(within / size)};
-    return true;
-  }
-};
 
 }  // namespace jax_flash

@@ -1,4 +1,5 @@
-// Finds which tiles a mask, segments or padding leave empty, partial or full. A warp takes one tile.
+// Finds which tiles a mask, segments or padding leave empty, partial or full. A warp takes one
+// tile.
 #pragma once
 
 #include "common/steps.cuh"
@@ -30,24 +31,30 @@ struct Ids {
             __any_sync(kAllLanes, has_padding) != 0};
   }
 
-  bool meets(const Ids& other) const { return max(lowest, other.lowest) <= min(highest, other.highest); }
+  bool meets(const Ids& other) const {
+    return max(lowest, other.lowest) <= min(highest, other.highest);
+  }
 
   bool shares_an_end_with(const Ids& other) const {
-    return lowest == other.lowest || lowest == other.highest || highest == other.lowest || highest == other.highest;
+    return lowest == other.lowest || lowest == other.highest || highest == other.lowest ||
+           highest == other.highest;
   }
 };
 
 // Evaluates pairs until it has seen both a visible and a hidden one.
-inline int inspect_pairs(const Call& call, const Band& band, int example, int head, int row, int column) {
+inline int inspect_pairs(const Call& call, const Band& band, int example, int head, int row,
+                         int column) {
   constexpr int kRowsAtOnce = 8;
   bool visible = false, hidden = false;
-  NO_UNROLL for (int first = row; first < min(row + kTileRows, call.rows); first += kRowsAtOnce) {
+  const int end = min(row + kTileRows, call.rows);
+  NO_UNROLL for (int first = row; first < end; first += kRowsAtOnce) {
     UNROLL for (int i = 0; i < kRowsAtOnce; ++i) {
-      const int my_row = min(first + i, call.rows - 1);
+      const int my_row = min(first + i, end - 1);
       const Range in_band = band.columns_of(my_row);
       UNROLL for (int done = 0; done < kTileColumns; done += 32) {
         const int my_column = column + min(done + lane(), kTileColumns - 1);
-        const bool sees = in_band.contains(my_column) & passes_masks(Point{call, example, head, my_row, my_column});
+        const bool sees = in_band.contains(my_column) &
+                          passes_masks(Point{call, example, head, my_row, my_column});
         visible |= sees;
         hidden |= !sees;
       }
@@ -59,7 +66,8 @@ inline int inspect_pairs(const Call& call, const Band& band, int example, int he
   return visible ? kVisited | (hidden ? kPartial : 0) : 0;
 }
 
-inline int classify(const Call& call, const Band& band, int example, int head, int row, int column) {
+inline int classify(const Call& call, const Band& band, int example, int head, int row,
+                    int column) {
   const Ids queries = Ids::of<kTileRows>(row, call.rows, [&](int position, int& id) {
     const Point at{call, example, head, position};
     id = query_segment(at);
@@ -74,7 +82,8 @@ inline int classify(const Call& call, const Band& band, int example, int head, i
   if (!kHasMask) {
     // Packed documents are settled here. Ids in any other order may need a closer look.
     const bool is_uniform = queries.lowest == queries.highest && keys.lowest == keys.highest;
-    const bool full = is_uniform && band.covers(call, row, column) && !queries.has_padding && !keys.has_padding;
+    const bool full =
+        is_uniform && band.covers(call, row, column) && !queries.has_padding && !keys.has_padding;
     if (queries.shares_an_end_with(keys)) return kVisited | (full ? 0 : kPartial);
   }
   return inspect_pairs(call, band, example, head, row, column);
@@ -86,11 +95,13 @@ inline void run(const Params& p) {
   const int column_tile = blockIdx.x % blocks_per_row * (kThreads / 32) + threadIdx.x / 32;
   const int row_tile = blockIdx.x / blocks_per_row % call.row_tiles();
   const u32 slab = blockIdx.x / blocks_per_row / call.row_tiles();
-  const int example = p.batch.locate(slab / call.map.heads, call.examples), head = slab % call.map.heads;
+  const int example = p.batch.locate(slab / call.map.heads, call.examples),
+            head = slab % call.map.heads;
   const Band band = Band::of(call, example);
   if (!band.column_tiles(row_tile * kTileRows).contains(column_tile)) return;
 
-  const int flags = classify(call, band, example, head, row_tile * kTileRows, column_tile * kTileColumns);
+  const int flags =
+      classify(call, band, example, head, row_tile * kTileRows, column_tile * kTileColumns);
   TileBits& bits = map_row(call, example, head, row_tile)[column_tile / 32];
   if (lane() == 0 && flags & kVisited) atomicOr(&bits.visible, 1u << column_tile % 32);
   if (lane() == 0 && flags & kPartial) atomicOr(&bits.hidden, 1u << column_tile % 32);

@@ -60,6 +60,15 @@ struct Float32 : Native<float> {
   static float2 pack(float low, float high) { return {low, high}; }
 };
 
+// Stored as float32, and multiplied with 10 bits of mantissa.
+struct TensorFloat32 : Float32 {
+  static float round(float x) {
+    u32 rounded;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+    return reinterpret<float>(rounded);
+  }
+};
+
 struct BFloat16 {
   using Bits = unsigned short;
   static float widen(Bits x) { return reinterpret<float>(u32{x} << 16); }
@@ -84,29 +93,78 @@ struct Float16 {
   }
 };
 
+// Both 8-bit formats saturate. `to_halves` reads two of them as float16. Before sm89 there is no
+// instruction, and the bits are moved by hand.
+
+inline float clamp_magnitude(float x, float most) {
+  return scalar::maximum(scalar::minimum(x, most), -most);
+}
+
 struct Float8E4M3 {
   using Bits = unsigned char;
-  static float widen(Bits x) {
+  static u32 to_halves(unsigned short pair) {
     u32 halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(x)));
-    return Float16::widen(halves);
+#if JAX_FLASH_CAPABILITY >= 89
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#else
+    // The exponent's bias is 8 less than float16's. NaN, all ones, carries into the sign's place.
+    const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = spread >> 1 & 0x3f803f80;
+    const u32 bits = spread & 0x80008000 | magnitudes | (magnitudes + 0x00800080) & 0x40004000;
+    asm("mul.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(bits), "r"(0x5c005c00));
+#endif
+    return halves;
   }
+  static float widen(Bits x) { return Float16::widen(to_halves(x)); }
   static unsigned short pack(float low, float high) {
+#if JAX_FLASH_CAPABILITY >= 89
     unsigned short pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
+#else
+    const auto round = [](float x) {
+      return scalar::round_to_float8_e4m3fn(clamp_magnitude(x, 448)) / 256;
+    };
+    const u32 halves = Float16::pack(round(low), round(high));
+    return __byte_perm(halves & 0x80008000 | halves << 1 & 0x7f007f00, 0, 0x31);
+#endif
   }
 };
 
 struct Float8E5M2 {
   using Bits = unsigned char;
-  static float widen(Bits x) { return Float16::widen(x << 8); }
+  static u32 to_halves(unsigned short pair) { return __byte_perm(pair, 0, 0x1404); }
+  static float widen(Bits x) { return Float16::widen(to_halves(x)); }
   static unsigned short pack(float low, float high) {
+#if JAX_FLASH_CAPABILITY >= 89
     unsigned short pair;
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
+#else
+    const auto round = [](float x) {
+      return scalar::round_to_float8_e5m2(clamp_magnitude(x, 57344));
+    };
+    return __byte_perm(Float16::pack(round(low), round(high)), 0, 0x31);
+#endif
   }
 };
+
+// Two neighbours, rounded to a format.
+template <class Format>
+using Pair = decltype(Format::pack(0, 0));
+
+template <class Format>
+inline float2 unpack(Pair<Format> pair) {
+  if constexpr (sizeof(pair) == 4) {
+    return {Format::widen(pair), Format::widen(pair >> 16)};
+  } else {
+    return pair;
+  }
+}
+
+template <class A, class B>
+inline constexpr bool kIsSame = false;
+template <class A>
+inline constexpr bool kIsSame<A, A> = true;
 
 // Reads element `index` of an array that is aligned to two elements. Neighbours share the load.
 template <class Format, class Load>
@@ -138,7 +196,7 @@ struct OperandKind {
 template <int I>
 struct OperandTraits;
 
-// How the gradient of an operand is summed; see sm90/operand_gradient.cuh.
+// How the gradient of an operand is summed; see common/operand_sums.cuh.
 enum class GradientShape { kPairs, kRows, kColumns, kTable };
 
 }  // namespace jax_flash

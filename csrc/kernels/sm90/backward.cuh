@@ -12,18 +12,6 @@
 
 namespace jax_flash {
 
-// With too few keys to fill the GPU, heads and rows are cut into parts, which XLA sums in float32.
-struct Parts {
-  int of_heads, of_rows;
-  int row_tiles;  // in each part
-  int count() const { return of_heads * of_rows; }
-};
-
-struct KeyGradient {
-  void* data;
-  Sequences shape;  // with a head for each part of each key head
-};
-
 struct Params {
   Inputs in;
   ItemOrder order;
@@ -61,46 +49,6 @@ struct Shared {
   }
 };
 
-// The order in which an item takes its row tiles. Neighbouring items should reach a tile at about
-// the same time, while it is in L2, so all walk down from the last. Under a window, where each has
-// a different last tile, they walk down from a multiple of the window's width and wrap around.
-struct RowWalk {
-  int last, count, skipped;
-
-  static RowWalk of(const Band& band, int column, Range part) {
-    const Range reach = band.row_tiles(column);
-    const int first = max(reach.begin, part.begin), end = min(reach.end, part.end);
-    if (first >= end) return {part.begin, 0, 0};
-    if constexpr (!kHasLower) return {end - 1, end - first, 0};
-    // Both ends are moved up alike, so that they are not negative.
-    const u32 origin = ceil_div(max(band.upper, 0), kTileRows) * kTileRows;
-    const int width = (origin + column + kTileColumns - 1 - band.lower) / kTileRows - (origin + column - band.upper) / kTileRows + 1;
-    const int above = end % width;
-    return {end - 1, end - first, above < end - first ? above : 0};
-  }
-
-  int operator[](int i) const { return last - (i + skipped) + (i + skipped >= max(count, 1) ? count : 0); }
-};
-
-// An item is one column tile of one part, heads innermost. Tiles start in the order in which they
-// take their turns at the queries' gradient.
-inline void schedule(const Params& p, StepQueue& steps) {
-  const Call& call = p.in.call;
-  Scheduler scheduler{steps};
-  for (ItemOrder::Item item; p.order.draw(item);) {
-    const u32 heads = u32(call.group) / p.parts.of_heads, head_run = u32(item.unit) / p.parts.of_rows;
-    const u32 example = head_run * heads / call.heads, first_head = head_run * heads % call.heads;
-    const int part = item.unit - example * p.key_gradient.shape.heads;
-    const int first_tile = (item.unit - head_run * p.parts.of_rows) * p.parts.row_tiles;
-    const Band band = Band::of(call, example);
-    const auto rows = RowWalk::of(band, item.tile * kTileColumns, {first_tile, first_tile + p.parts.row_tiles});
-    scheduler.add_item(rows.count * heads, [&](u32 i) {
-      return step_at(call, band, example, first_head + i % heads, rows[i / heads], item.tile, part);
-    });
-  }
-  scheduler.finish();
-}
-
 inline void load(const Inputs& in, Shared& shared) {
   StepQueue& steps = shared.steps;
   Loader loader{shared.landed};
@@ -109,7 +57,8 @@ inline void load(const Inputs& in, Shared& shared) {
     const auto load_keys = [&] {
       Barrier& filled = shared.key_pipeline.acquire(item);
       in.load_keys<true>(loader, filled, steps[n], in.key, shared.keys[item]);
-      if constexpr (kMakesKeys) in.load_keys<true>(loader, filled, steps[n], in.value, shared.values[item]);
+      if constexpr (kMakesKeys)
+        in.load_keys<true>(loader, filled, steps[n], in.value, shared.values[item]);
       ++item;
     };
     if (first) kHeldStages > 1 ? load_keys() : in.prefetch_keys(steps[n]);
@@ -146,7 +95,8 @@ struct Backward {
       clear(value_sum);
       shared.key_pipeline.wait(item);
       int flags;
-      NO_UNROLL do { flags = advance(); } while (!(flags & kLast));
+      NO_UNROLL do { flags = advance(); }
+      while (!(flags & kLast));
       if (!(flags & kVisited)) {
         clear(key_sum);
         clear(value_sum);
@@ -167,10 +117,12 @@ struct Backward {
     QueryTiles& queries = shared.queries[n];
     shared.query_pipeline.wait(n);
     multiply_rows(scores, shared.keys[item], warp / 4 * 64, queries.query());
-    if constexpr (kMakesKeys) multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent());
+    if constexpr (kMakesKeys)
+      multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent());
 
     const int flags = shared.steps.flags(n);
-    const ScoreGradients<true> tile{{p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[n].pairs};
+    const ScoreGradients<true> tile{
+        {p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[n].pairs};
     const bool far = tile.is_any_far();
     shared.operand_pipeline.wait(n);
     await_products<kMakesKeys>(scores);
@@ -193,7 +145,8 @@ struct Backward {
     if constexpr (kMakesQueries) {
       await_products<1>(share);
       shared.cotangents_read.arrive_as_warp();
-      shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp, shared.shares[n], share);
+      shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp,
+                                   shared.shares[n], share);
     }
     await_products<0>();
     shared.query_pipeline.release(n);
@@ -203,26 +156,23 @@ struct Backward {
     return flags;
   }
 
-  // The queries' product sums over both warpgroups' keys, so their cotangents meet in shared memory.
+  // The queries' product sums over both warpgroups' keys, so their cotangents meet in shared
+  // memory.
   void multiply_share(u32 (&cotangents)[kTileRows / 4], float (&share)[kShareColumns / 2]) {
     auto& exchanged = shared.score_cotangents[n];
     shared.cotangents_read.wait(n - 1);
     exchanged.store(16 * warp, cotangents);
     fence_shared();
     sync_named(1, 256);
-    multiply_columns(share, exchanged, kSplitsRows ? warp / 4 : 0, shared.keys[item], kSplitsRows ? 0 : warp / 4);
+    multiply_columns(share, exchanged, kSplitsRows ? warp / 4 : 0, shared.keys[item],
+                     kSplitsRows ? 0 : warp / 4);
   }
 
   template <int N>
   void store(const KeyGradient& to, const float (&sum)[N], float factor) {
-    const Step& step = shared.steps[n - 1];
-    const Window window = to.shape.window(step.example, step.column + 16 * warp, step.part);
-    Transposer& transposer = kBorrowsTransposers ? shared.keys[item].borrow(warp) : shared.transposers[warp];
-    if (p.parts.count() == 1) {
-      store_scaled<Element>(to.data, window, transposer, sum, factor);
-    } else {
-      store_scaled<Float32>(to.data, window, transposer, sum, factor);
-    }
+    Transposer& transposer =
+        kBorrowsTransposers ? shared.keys[item].borrow(warp) : shared.transposers[warp];
+    to.store(p.parts, shared.steps[n - 1], 16 * warp, 0, &transposer, sum, factor);
   }
 };
 
@@ -230,7 +180,9 @@ inline void run(const Params& p) {
   specialize_warps<Shared>(
       [&](Shared& shared, int warp) {
         if (warp == 0) {
-          schedule(p, shared.steps);
+          Scheduler{shared.steps}.run(p.order, [&](Item item, auto take) {
+            for_column_item(p.in.call, item, p.parts, take);
+          });
         } else if (warp == 1) {
           load(p.in, shared);
         } else if constexpr (kMakesQueries) {

@@ -15,7 +15,8 @@ inline constexpr int kConsumerWarps = 4 * kWarpgroups;
 // True in one lane. Unlike a test of the lane, it lets the compiler keep to uniform registers.
 inline bool is_elected() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -33,7 +34,8 @@ struct Barrier {
 
   // The phase also waits for this many bytes of asynchronous copies.
   void arrive_expecting(u32 bytes) {
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state, bytes);
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state,
+                                   bytes);
   }
 
   // Phases count from 0. Phase -1 is over from the start.
@@ -48,9 +50,7 @@ template <int kCount>
 struct Events {
   Barrier barriers[kCount];
 
-  void init(u32 arrivals) {
-    UNROLL for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
-  }
+  void init(u32 arrivals) { UNROLL for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals); }
   Barrier& operator[](u32 use) { return barriers[use % kCount]; }
   void wait(u32 use) { (*this)[use].wait(use / kCount); }
   // For use `use - kCount`, if there was one.
@@ -80,7 +80,8 @@ struct Stages {
   T& operator[](u32 use) { return stages[use % kStages]; }
 };
 
-// For a kernel that does without. It still takes a byte: NVRTC lays out [[no_unique_address]] wrongly.
+// For a kernel that does without. It still takes a byte: NVRTC lays out [[no_unique_address]]
+// wrongly.
 template <class T>
 struct Stages<T, 0> {
   T& operator[](u32) { return *reinterpret_cast<T*>(this); }

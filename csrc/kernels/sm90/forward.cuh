@@ -99,14 +99,18 @@ struct Forward {
     arrive_named(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 256);
   }
 
-  void multiply_scores() { multiply_rows(scores, shared.queries[item].query(), warp / 4 * 64, shared.keys[n]); }
+  void multiply_scores() {
+    multiply_rows(scores, shared.queries[item].query(), warp / 4 * 64, shared.keys[n]);
+  }
 
   void accumulate_values() {
     shared.value_pipeline.wait(n - 1);
     accumulate(output, weights, shared.values[n - 1]);
   }
 
-  Scores<false> tile() { return {p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}; }
+  Scores<false> tile() {
+    return {p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp};
+  }
 
   template <int kPending>
   void take_scores() {
@@ -128,11 +132,13 @@ struct Forward {
     return moved;
   }
 
-  void close_rows() { p.outputs.close_rows(p.in.call, shared.steps[n - 1], 16 * warp, softmax, factors); }
+  void close_rows() {
+    p.outputs.close_rows(p.in.call, shared.steps[n - 1], 16 * warp, softmax, factors);
+  }
 
   void store() {
     const auto store_through = [&](Transposer& transposer) {
-      p.outputs.store(p.in.call, shared.steps[n - 1], 16 * warp, factors, output, transposer);
+      p.outputs.store(p.in.call, shared.steps[n - 1], 16 * warp, 0, factors, output, &transposer);
     };
     if constexpr (kBorrowsTransposers) {
       // The item's last keys were kept back for this. All are done with them once they have
@@ -149,10 +155,7 @@ struct Forward {
 
 inline void run(const Params& p) {
   specialize_warps<QueryMajorShared>(
-      [&](QueryMajorShared& shared, int warp) {
-        produce_query_major(p.in, shared, warp,
-                            [&](Scheduler& scheduler) { schedule_rows(p.in.call, p.order, scheduler); });
-      },
+      [&](QueryMajorShared& shared, int warp) { produce_rows(p.in, p.order, shared, warp); },
       [&](QueryMajorShared& shared, int warp) { Forward{p, shared, warp}.run(); });
 }
 

@@ -31,13 +31,15 @@ struct Inputs {
   int padded_rows;  // of `terms`
 
   // In the forward pass the mask replaces whatever padded queries make of a score.
-  void load_queries(Loader& loader, Barrier& filled, const Step& step, QueryTiles& tiles, TileTerms& tile_terms) const {
+  void load_queries(Loader& loader, Barrier& filled, const Step& step, QueryTiles& tiles,
+                    TileTerms& tile_terms) const {
     loader.load<kTileRows, kIsBackward && kHasQueryPadding>(
         filled, sizeof(tiles) + (kIsBackward ? sizeof(tile_terms) : 0),
         [&](Barrier& barrier) {
           query.load(call, tiles.query(), barrier, step.example, step.row, step.head);
           if constexpr (kIsBackward) {
-            out_cotangent.load(call, tiles.out_cotangent(), barrier, step.example, step.row, step.head);
+            out_cotangent.load(call, tiles.out_cotangent(), barrier, step.example, step.row,
+                               step.head);
             const i64 row = call.flat_head(step.example, step.head) * padded_rows + step.row;
             load_bytes(&tile_terms, terms + (row >> 1), sizeof(tile_terms), barrier);
           }
@@ -50,10 +52,13 @@ struct Inputs {
   }
 
   template <bool kClearsPadding, class Tile>
-  void load_keys(Loader& loader, Barrier& filled, const Step& step, const Source& source, Tile& tile) const {
+  void load_keys(Loader& loader, Barrier& filled, const Step& step, const Source& source,
+                 Tile& tile) const {
     loader.load<kTileColumns, kClearsPadding && kHasKeyPadding>(
         filled, sizeof(tile),
-        [&](Barrier& barrier) { source.load(call, tile, barrier, step.example, step.column, key_head(step)); },
+        [&](Barrier& barrier) {
+          source.load(call, tile, barrier, step.example, step.column, key_head(step));
+        },
         [&](int row) { return holds_key_padding(call, step, step.column + row); },
         [&](int row) { tile.clear_row(row); });
   }

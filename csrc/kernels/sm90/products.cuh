@@ -50,8 +50,8 @@ constexpr u32 down_rows(int step) { return step * 128; }
 
 // result = left[first : first + 64] @ right.T
 template <int kLeftRows, int kRightRows, int kDepth>
-inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows, kDepth>& left, u32 first,
-                          const Tile<kRightRows, kDepth>& right) {
+inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows, kDepth>& left,
+                          u32 first, const Tile<kRightRows, kDepth>& right) {
   const u32 a = describe(left, 0, first), b = describe(right);
   begin_product();
   wgmma_overwrite<false>(result, a, b);
@@ -63,8 +63,9 @@ inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows,
 
 // result = left.T @ right, for one chunk of each
 template <int N, int kDepth, int kLeftColumns, int kRightColumns>
-inline void multiply_columns(float (&result)[N], const Tile<kDepth, kLeftColumns>& left, u32 left_chunk,
-                             const Tile<kDepth, kRightColumns>& right, u32 right_chunk) {
+inline void multiply_columns(float (&result)[N], const Tile<kDepth, kLeftColumns>& left,
+                             u32 left_chunk, const Tile<kDepth, kRightColumns>& right,
+                             u32 right_chunk) {
   const u32 a = describe(left, left_chunk), b = describe(right, right_chunk);
   begin_product();
   wgmma_overwrite<true>(result, a, b);
@@ -76,10 +77,12 @@ inline void multiply_columns(float (&result)[N], const Tile<kDepth, kLeftColumns
 
 // sum += left @ right
 template <int kDepth, int kColumns>
-inline void accumulate(float (&sum)[kColumns / 2], u32 (&left)[kDepth / 4], const Tile<kDepth, kColumns>& right) {
+inline void accumulate(float (&sum)[kColumns / 2], u32 (&left)[kDepth / 4],
+                       const Tile<kDepth, kColumns>& right) {
   const u32 b = describe(right);
   begin_product(sum, left);
-  UNROLL for (int step = 0; step < kDepth / 16; ++step) wgmma(sum, left + 4 * step, b + down_rows(step));
+  UNROLL for (int step = 0; step < kDepth / 16; ++step)
+      wgmma(sum, left + 4 * step, b + down_rows(step));
   end_product();
 }
 

@@ -29,8 +29,9 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
     if (!(shared.steps.flags(n - 1) & kVisited)) clear(sum);
     const Step& step = shared.steps[n - 1];
     const Window window = p.shape.window(step.example, step.row + 16 * warp, step.head);
-    Transposer& transposer = kBorrowsTransposers ? shared.queries[item].query().borrow(warp) : shared.transposers[warp];
-    store_scaled<Element>(p.query_gradient, window, transposer, sum, p.in.call.scale);
+    Transposer& transposer =
+        kBorrowsTransposers ? shared.queries[item].query().borrow(warp) : shared.transposers[warp];
+    store_scaled<Element>(p.query_gradient, window, &transposer, sum, p.in.call.scale);
     if constexpr (kBorrowsTransposers) {
       fence_shared();
       shared.query_pipeline.release(item);
@@ -40,10 +41,7 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
 
 inline void run(const Params& p) {
   specialize_warps<QueryMajorShared>(
-      [&](QueryMajorShared& shared, int warp) {
-        produce_query_major(p.in, shared, warp,
-                            [&](Scheduler& scheduler) { schedule_rows(p.in.call, p.order, scheduler); });
-      },
+      [&](QueryMajorShared& shared, int warp) { produce_rows(p.in, p.order, shared, warp); },
       [&](QueryMajorShared& shared, int warp) { consume(p, shared, warp); });
 }
 

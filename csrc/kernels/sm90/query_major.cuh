@@ -33,35 +33,21 @@ struct QueryMajorShared {
   }
 };
 
-// An item is one row tile of one head. Later rows come first since a causal mask gives them the
-// most keys, and each starts at its last keys, where the maximum tends to be.
-inline void schedule_rows(const Call& call, const ItemOrder& order, Scheduler& scheduler) {
-  for (ItemOrder::Item item; order.draw(item);) {
-    const int example = u32(item.unit) / call.heads, head = item.unit - example * call.heads;
-    const int row_tile = order.tiles - 1 - item.tile;
-    const Band band = Band::of(call, example);
-    const Range reach = band.column_tiles(row_tile * kTileRows);
-    scheduler.add_item(reach.end - reach.begin, [&](int i) {
-      return step_at(call, band, example, head, row_tile, max(reach.end - 1 - i, 0));
-    });
-  }
-}
-
 // With kQueriesPerStep, the steps of an item need not share their queries.
-template <bool kQueriesPerStep = false, class Schedule>
-inline void produce_query_major(const Inputs& in, QueryMajorShared& shared, int warp, Schedule schedule) {
+template <bool kQueriesPerStep, class Describe>
+inline void produce_query_major(const Inputs& in, const ItemOrder& order, QueryMajorShared& shared,
+                                int warp, Describe describe) {
   StepQueue& steps = shared.steps;
   if (warp == 0) {
-    Scheduler scheduler{steps};
-    schedule(scheduler);
-    scheduler.finish();
+    Scheduler{steps}.run(order, describe);
   } else if (warp == 1) {
     Loader loader{shared.landed[0]};
     NO_UNROLL for (u32 n = 0, held = 0; steps.has(n); ++n) {
       const auto load_queries = [&] {
         if (!kQueriesPerStep && !(steps.flags(n) & kFirst)) return;
         if constexpr (kHeldStages == 1) in.prefetch_queries(steps[n]);
-        in.load_queries(loader, shared.query_pipeline.acquire(held), steps[n], shared.queries[held], shared.terms[held]);
+        in.load_queries(loader, shared.query_pipeline.acquire(held), steps[n], shared.queries[held],
+                        shared.terms[held]);
         ++held;
       };
       // Whichever has room sooner goes first.
@@ -75,13 +61,20 @@ inline void produce_query_major(const Inputs& in, QueryMajorShared& shared, int 
   } else if (warp == 2) {
     Loader loader{shared.landed[1]};
     NO_UNROLL for (u32 n = 0; steps.has(n); ++n) {
-      in.load_keys<true>(loader, shared.value_pipeline.acquire(n), steps[n], in.value, shared.values[n]);
+      in.load_keys<true>(loader, shared.value_pipeline.acquire(n), steps[n], in.value,
+                         shared.values[n]);
     }
   } else if constexpr (kStagesOperands) {
     NO_UNROLL for (u32 n = 0; steps.has(n); ++n) {
       shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n]);
     }
   }
+}
+
+inline void produce_rows(const Inputs& in, const ItemOrder& order, QueryMajorShared& shared,
+                         int warp) {
+  produce_query_major<false>(in, order, shared, warp,
+                             [&](Item item, auto take) { for_row_item(in.call, item, {}, take); });
 }
 
 }  // namespace jax_flash

@@ -1,8 +1,9 @@
 // Sums the queries' gradient across blocks in a fixed order, so that every run gives the same bits.
 //
-// The column tiles that a row tile visits take turns by rank. The first stores its share in float32,
-// the next ones add theirs, and the final one loads the sum, adds its own and rounds the result.
-// A turn only ever waits for an item with an earlier ticket, which some block is already running.
+// The column tiles that a row tile visits take turns by rank. The first stores its share in
+// float32, the next ones add theirs, and the final one loads the sum, adds its own and rounds the
+// result. A turn only ever waits for an item with an earlier ticket, which some block is already
+// running.
 #pragma once
 
 #include "sm90/step_queue.cuh"
@@ -37,8 +38,8 @@ struct QuerySums {
   }
 
   // Hands on a consumer warp's share of step n.
-  void contribute(const Call& call, const QueryGradient& to, const Step& step, int flags, u32 n, int warp,
-                  Share& share, float (&x)[kShareColumns / 2]) {
+  void contribute(const Call& call, const QueryGradient& to, const Step& step, int flags, u32 n,
+                  int warp, Share& share, float (&x)[kShareColumns / 2]) {
     auto& mine = share.warps[warp];
     ready.wait(n);
     if (flags & kFinalKeys) {
@@ -49,10 +50,12 @@ struct QuerySums {
         }
       }
       const int row = step.row + 16 * (kSplitsRows ? warp : warp % 4);
-      const Window window = to.shape.window(step.example, row, step.head, kSplitsRows ? 0 : warp / 4 * 64);
-      store_scaled<Element>(to.rounded, window, reinterpret_cast<Transposer&>(mine), x, call.scale);
+      const Window window =
+          to.shape.window(step.example, row, step.head, kSplitsRows ? 0 : warp / 4 * 64);
+      store_scaled<Element>(to.rounded, window, reinterpret_cast<Transposer*>(mine), x, call.scale);
     } else {
-      UNROLL for (int i = 0; i < kShareColumns / 2; i += 4) mine[i / 4][lane()] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      UNROLL for (int i = 0; i < kShareColumns / 2; i += 4)
+          mine[i / 4][lane()] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
     }
     fence_shared();
     filled[n].arrive_as_warp();
@@ -62,7 +65,8 @@ struct QuerySums {
   void write(const Call& call, const QueryGradient& to, const Step& step, u32 n, Share& share) {
     const int flags = step.flags;
     const u32 rank = flags >> kRankShift;
-    const i64 tile = call.flat_head(step.example, step.head) * call.row_tiles() + u32(step.row) / kTileRows;
+    const i64 tile =
+        call.flat_head(step.example, step.head) * call.row_tiles() + u32(step.row) / kTileRows;
     u32* const turn = to.counters + 1 + tile;
     float* const sum = reinterpret_cast<float*>(to.sums + tile);
     const float* const staged = reinterpret_cast<const float*>(&share);
@@ -83,7 +87,8 @@ struct QuerySums {
       if (rank == 0) {
         ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sum, staged, sizeof(share));
       } else {
-        ptx::cp_reduce_async_bulk(ptx::space_global, ptx::space_shared, ptx::op_add, sum, staged, sizeof(share));
+        ptx::cp_reduce_async_bulk(ptx::space_global, ptx::space_shared, ptx::op_add, sum, staged,
+                                  sizeof(share));
       }
       ptx::cp_async_bulk_commit_group();
       ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});

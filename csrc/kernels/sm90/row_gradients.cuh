@@ -19,7 +19,8 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
   multiply_rows(cotangents, queries.out_cotangent(), warp / 4 * 64, shared.values[n]);
 
   const int flags = shared.steps.flags(n);
-  const ScoreGradients<false> tile{{call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[held].pairs};
+  const ScoreGradients<false> tile{{call, shared.steps[n], shared.operands[n].bytes, 16u * warp},
+                                   shared.terms[held].pairs};
   const bool far = tile.is_any_far();
   shared.operand_pipeline.wait(n);
   await_products<1>(scores);

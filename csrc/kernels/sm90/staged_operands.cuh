@@ -30,7 +30,8 @@ struct OperandPipeline {
   }
 
   // A whole warp calls this.
-  void load(const Call& call, const OperandMaps& maps, const Step& step, u32 n, OperandStage& stage) {
+  void load(const Call& call, const OperandMaps& maps, const Step& step, u32 n,
+            OperandStage& stage) {
     if constexpr (kStagesOperands) {
       Barrier& filled = pipeline.acquire(n);
       u32 tile_bytes = 0;
@@ -40,7 +41,8 @@ struct OperandPipeline {
         if constexpr (kKind.staged_at >= 0) {
           if (kKind.mask_only && !(step.flags & kPartial)) return;
           if constexpr (kKind.by_row && kKind.by_column) {
-            tile_bytes += load_tile<I>(call, maps[kKind.map], step, stage.bytes + kKind.staged_at, filled);
+            tile_bytes +=
+                load_tile<I>(call, maps[kKind.map], step, stage.bytes + kKind.staged_at, filled);
           } else {
             load_words<I>(call, step, stage.bytes + kKind.staged_at);
           }
@@ -56,11 +58,13 @@ struct OperandPipeline {
 
  private:
   template <int I>
-  static u32 load_tile(const Call& call, const TensorMap& map, const Step& step, char* to, Barrier& filled) {
+  static u32 load_tile(const Call& call, const TensorMap& map, const Step& step, char* to,
+                       Barrier& filled) {
     using OperandTile = Tile<kTileRows, kTileColumns, typename OperandTraits<I>::Format::Bits>;
     const Operand& operand = call.operands[I];
     if (lane() == 0) {
-      reinterpret_cast<OperandTile*>(to)->load(map, filled, step.column, step.row, operand.head_stride ? step.head : 0,
+      reinterpret_cast<OperandTile*>(to)->load(map, filled, step.column, step.row,
+                                               operand.head_stride ? step.head : 0,
                                                call.batch.locate(step.example, operand.batch));
     }
     return sizeof(OperandTile);
@@ -79,7 +83,8 @@ struct OperandPipeline {
       if (done + 32 > kCount && i >= kCount) break;
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                    :
-                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(vector + min(first + i, last))
+                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))),
+                     "l"(vector + min(first + i, last))
                    : "memory");
     }
   }

@@ -1,7 +1,7 @@
 // The scheduler warp decides each step once, and every other warp reads it from this queue.
 #pragma once
 
-#include "common/steps.cuh"
+#include "common/items.cuh"
 #include "sm90/barriers.cuh"
 
 namespace jax_flash {
@@ -31,13 +31,26 @@ struct StepQueue {
   }
 };
 
-// The whole scheduler warp calls these.
-struct Scheduler {
+// The whole scheduler warp runs this.
+class Scheduler {
+ public:
+  explicit Scheduler(StepQueue& queue) : queue(queue) {}
+
+  // `describe(item, take)` is one of the `for_*_item`.
+  template <class Describe>
+  void run(const ItemOrder& order, Describe describe) {
+    for (Item item; order.draw(item);) {
+      describe(item, [&](int count, auto candidate) { add_item(count, candidate); });
+    }
+    finish();
+  }
+
+ private:
   StepQueue& queue;
   u32 n = 0;
 
-  // Queues the visited ones among `candidate(0)` to `candidate(count - 1)`, 32 of which are tried
-  // at once. An item that sees nothing still has results to write, and gets `candidate(0)`.
+  // Tries 32 candidates at once. An item that sees nothing still has results to write, and gets
+  // a step that is not visited.
   template <class Candidate>
   void add_item(int count, Candidate candidate) {
     int first = kFirst;
@@ -64,7 +77,6 @@ struct Scheduler {
     }
   }
 
- private:
   void write(Step step, int flags, int owner) {
     queue.taken.wait(n - 1);
     step.flags |= flags;

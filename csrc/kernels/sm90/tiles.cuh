@@ -53,7 +53,8 @@ struct Source {
   BatchStrides batch;
 
   template <class Tile>
-  void load(const Call& call, Tile& tile, Barrier& barrier, int example, int position, int head) const {
+  void load(const Call& call, Tile& tile, Barrier& barrier, int example, int position,
+            int head) const {
     tile.load(map, barrier, 0, head, position, call.batch.locate(example, batch));
   }
 
@@ -84,7 +85,8 @@ struct Loader {
   void load(Barrier& filled, u32 bytes, Issue issue, IsPadding is_padding, Clear clear) {
     u32 padded = 0;
     if constexpr (kMayHoldPadding) {
-      NO_UNROLL for (int row = lane(); row < kRows; row += 32) padded |= u32{is_padding(row)} << row / 32;
+      NO_UNROLL for (int row = lane(); row < kRows; row += 32) padded |= u32{is_padding(row)}
+                                                                         << row / 32;
     }
     const bool dirty = kMayHoldPadding && __any_sync(kAllLanes, padded);
     Barrier& barrier = dirty ? landed : filled;

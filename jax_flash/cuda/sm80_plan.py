@@ -1,0 +1,174 @@
+"""Chooses tiles for the mma.sync kernels, for whatever shared memory the GPU has."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+from jax_flash.cuda.device import Target
+from jax_flash.cuda.layout import Sizes, ceil_div, round_up
+from jax_flash.cuda.tiling import ROW_TERM_BYTES, Constant, Makes, Tiling
+
+MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
+# Up to this many queries, a tile packs the heads of a group.
+FEW_QUERIES = 32
+
+_WIDEST_SLICE = 256
+# What a thread can spend on matrix products, leaving the rest for addresses and mods.
+_PRODUCT_REGISTERS = 192
+# With up to 255 registers a thread, no more warps fit on a multiprocessor.
+_MOST_WARPS = 8
+_STEP_LIST_BYTES = 32 * 48 + 16
+_RESERVED_BYTES_PER_BLOCK = 1024
+
+
+class DoesNotFit(ValueError):
+    """Not even the smallest tiles fit in shared memory."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PortableTiling(Tiling):
+    family: ClassVar[str] = "sm80"
+    itemsize: int
+    warps: int
+    # How many 16-row fragments of the held tile a warp owns.
+    fragments: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def held(self) -> int:
+        return 16 * self.warps * self.fragments
+
+    @property
+    def streamed(self) -> int:
+        return self.rows if self.holds_keys else self.columns
+
+    @property
+    def shared_bytes(self) -> int:
+        key_row, value_row = (dim * self.itemsize + 16 for dim in (self.key_dim, self.value_dim))
+        if self.makes == Makes.OUTPUT:
+            queries = self.held * key_row
+            value_row = self.value_dim // self.slices * self.itemsize + 16
+        else:
+            queries = self.rows * (key_row + value_row + ROW_TERM_BYTES)
+        keys = self.columns * (key_row + value_row)
+        held, streamed = (keys, queries) if self.holds_keys else (queries, keys)
+        if self.makes == Makes.OPERAND:
+            held, streamed = 0, queries + keys
+        return held + streamed * self.stream_stages + _STEP_LIST_BYTES
+
+    @property
+    def registers(self) -> int:
+        """A thread's sums and scores."""
+        key_sum, value_sum = self.key_dim // self.slices // 2, self.value_dim // self.slices // 2
+        scores = self.streamed // 2
+        each = {
+            Makes.OUTPUT: value_sum + scores,
+            Makes.VALUES: value_sum + scores,
+            Makes.KEYS: key_sum + 2 * scores,
+            Makes.QUERIES: key_sum + 2 * scores,
+            Makes.KEYS | Makes.VALUES: key_sum + value_sum + 2 * scores,
+            Makes.OPERAND: 3 * scores,
+        }[self.makes]
+        # Weights in float32 take as many again as the scores, and are not freed as they are made.
+        return self.fragments * (each + (scores if self.itemsize == 4 else 0))
+
+    def resident_blocks(self, target: Target) -> int:
+        reserved = _RESERVED_BYTES_PER_BLOCK
+        by_memory = (target.shared_bytes + reserved) // (self.shared_bytes + reserved)
+        return min(by_memory, _MOST_WARPS // self.warps)
+
+    def constants(self) -> dict[str, Constant]:
+        return super().constants() | {"kFragments": self.fragments}
+
+
+@dataclasses.dataclass(frozen=True)
+class PortablePlanner:
+    target: Target
+    sizes: Sizes
+    itemsize: int
+    # Heads cannot share a tile if each skips tiles of its own.
+    may_pack: bool
+
+    def forward(self) -> Tiling:
+        if self.sizes.rows <= FEW_QUERIES:
+            return self._first_that_fits(self._decoding_tilings())
+        return self._cheapest(Makes.OUTPUT)
+
+    def backward(self) -> list[Tiling]:
+        together = sum(self.sizes.dims) // 2 + 48 <= _PRODUCT_REGISTERS
+        parts = [Makes.KEYS | Makes.VALUES] if together else [Makes.VALUES, Makes.KEYS]
+        return [self._cheapest(makes) for makes in (*parts, Makes.QUERIES)]
+
+    def operand_gradient(self) -> Tiling:
+        return self._cheapest(Makes.OPERAND)
+
+    def _tiling(
+        self, makes: Makes, warps: int, fragments: int, streamed: int, stages: int
+    ) -> PortableTiling:
+        key_dim, value_dim = self.sizes.dims
+        slices = 1
+        if makes in (Makes.OUTPUT, Makes.VALUES):
+            slices = ceil_div(value_dim, _WIDEST_SLICE)
+            value_dim = round_up(value_dim, 16 * slices)
+        elif makes in (Makes.KEYS, Makes.QUERIES):
+            slices = ceil_div(key_dim, _WIDEST_SLICE)
+            key_dim = round_up(key_dim, 16 * slices)
+        held = 16 * warps * fragments
+        rows, columns = (
+            (streamed, held) if makes & (Makes.KEYS | Makes.VALUES) else (held, streamed)
+        )
+        return PortableTiling(
+            makes=makes,
+            rows=rows,
+            columns=columns,
+            key_dim=key_dim,
+            value_dim=value_dim,
+            stream_stages=stages,
+            slices=slices,
+            itemsize=self.itemsize,
+            warps=warps,
+            fragments=fragments,
+        )
+
+    def _decoding_tilings(self) -> Iterator[PortableTiling]:
+        """Small blocks, several to a multiprocessor, with many bytes in flight."""
+        rows, group = self.sizes.rows, self.sizes.group if self.may_pack else 1
+        row_bytes = sum(self.sizes.dims) * self.itemsize
+        widest = 64 if row_bytes <= 256 else 32
+        for most_warps, columns, stages in itertools.product((4, 2, 1), (widest, 16), (3, 2, 1)):
+            pack = max(x for x in range(1, min(group, 16 * most_warps) + 1) if group % x == 0)
+            warps = next(x for x in (1, 2, 4) if 16 * x >= rows * pack or x == most_warps)
+            tiling = self._tiling(Makes.OUTPUT, warps, 1, columns, stages)
+            if stages > 1 or columns == 16:
+                yield dataclasses.replace(tiling, pack=pack, rows=tiling.held // pack)
+
+    def _first_that_fits(self, tilings: Iterable[PortableTiling]) -> Tiling:
+        for tiling in tilings:
+            if tiling.shared_bytes <= self.target.shared_bytes:
+                return tiling
+        raise DoesNotFit(
+            f"head dims {self.sizes.key_features} and {self.sizes.value_features} with "
+            f"{8 * self.itemsize} bits do not fit in {self.target.shared_bytes // 1024} KB "
+            "of shared memory"
+        )
+
+    def _cheapest(self, makes: Makes) -> Tiling:
+        shapes = itertools.product((4, 8, 2, 1), (2, 1), (64, 48, 32, 16), (2, 1))
+        tilings = (self._tiling(makes, *shape) for shape in shapes)
+        possible = (x for x in tilings if x.registers <= _PRODUCT_REGISTERS and x.held <= 128)
+        return self._first_that_fits(sorted(possible, key=self._cost))
+
+    def _cost(self, tiling: PortableTiling) -> float:
+        """A rough time for each score."""
+        # Each fragment reads all of the streamed tile unless it shares the loads, and each step
+        # has a barrier, and the held tile to read again.
+        work = 1 + 0.6 / tiling.fragments + 16 / tiling.streamed + 16 / tiling.held
+        warps = max(1, tiling.resident_blocks(self.target)) * tiling.warps
+        idle = (_MOST_WARPS / warps) ** 0.6 * (1.25 if tiling.stream_stages == 1 else 1)
+        return work * idle
