@@ -49,9 +49,8 @@ class _Attention(Operation):
     ) -> list[Array]:
         inputs, saved = arguments
         arrays, tree = jax.tree.flatten(inputs)
-        wanted = Wanted.from_flags(
-            jax.tree.unflatten(tree, [i in perturbed for i in range(len(arrays))])
-        )
+        flags = jax.tree.unflatten(tree, [i in perturbed for i in range(len(arrays))])
+        wanted = Wanted.from_flags(flags)
         request = Request(self.problem, placement, self.return_residual)
         gradients = reverse_mode.run_backward(request, inputs, saved, wanted, *cotangents)
         flat = jax.tree.leaves(gradients, is_leaf=lambda gradient: gradient is None)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
@@ -37,9 +37,7 @@ class Request(NamedTuple):
     return_residual: bool
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """The positions of the perturbed score operands and output operands."""
 
     score: frozenset[int]
@@ -141,20 +139,22 @@ def attend_in_reverse_mode(request: Request, inputs: Inputs) -> Results:
     return run_forward(request, inputs)
 
 
-def _forward_rule(
-    request: Request, primals: Inputs
-) -> tuple[Results, tuple[Inputs, Saved, Wanted]]:
+def _forward_rule(request: Request, primals: Inputs) -> tuple[Results, tuple[Inputs, Saved, Any]]:
     inputs = custom_vjp_primal_tree_values(primals)
-    wanted = Wanted.from_flags(jax.tree.map(lambda primal: primal.perturbed, primals))
+    # JAX keeps one residual structure for all uses of a traced call, whatever each perturbs, so
+    # the flags cannot be static. They travel in the shapes of empty arrays.
+    flags = jax.tree.map(lambda primal: np.zeros((0, int(primal.perturbed)), bool), primals)
     results, saved = run_forward_and_save(request, inputs)
-    return results, (inputs, saved, wanted)
+    return results, (inputs, saved, flags)
 
 
 def _backward_rule(
-    request: Request, kept: tuple[Inputs, Saved, Wanted], cotangents: Results
+    request: Request, kept: tuple[Inputs, Saved, Any], cotangents: Results
 ) -> tuple[Inputs]:
+    inputs, saved, flags = kept
+    wanted = Wanted.from_flags(jax.tree.map(lambda flag: flag.shape[-1], flags))
     out, residual = (None if isinstance(c, SymbolicZero) else c for c in cotangents)
-    return (run_backward(request, *kept, out, residual),)
+    return (run_backward(request, inputs, saved, wanted, out, residual),)
 
 
 attend_in_reverse_mode.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
