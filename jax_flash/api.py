@@ -176,8 +176,9 @@ def _attend(
     **settings: Any,
 ) -> Array | tuple[Array, Array]:
     if draft.paging is not None:
-        shared = (1,) * (query.ndim - 3)
-        key, value = (x.reshape(*shared, -1, *x.shape[2:]) for x in (key, value))
+        key, value = (
+            lax.broadcast_to_rank(lax.collapse(x, 0, 2), query.ndim) for x in (key, value)
+        )
     inputs = (jnp.asarray(x) if x.ndim > 3 else jnp.asarray(x)[None] for x in (query, key, value))
     results = core.attend(*describe(draft, arrays, *inputs), **settings)
     out, residual = results if query.ndim > 3 else jax.tree.map(lambda x: x.squeeze(0), results)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from harness import assert_close, bfloat16, check, expect, float16, float32, random_call, run
+from harness import assert_close, bfloat16, check, expect, float16, random_call, run
 from harness.calls import attention_on
 from harness.options import band, gpu
 
@@ -60,10 +60,9 @@ def test_head_dims(backend, H, Hv):
 
 
 @pytest.mark.xla_only
-@pytest.mark.parametrize("dtype", [float32, np.dtype(np.float64)], ids=str)
-def test_wide_dtypes_and_heads(backend, dtype):
-    with jax.enable_x64(dtype == np.float64):
-        check(backend, random_call(1, 700, 1100, N=2, K=1, H=320, Hv=512, dtype=dtype))
+def test_float64(backend):
+    with jax.enable_x64(True):
+        check(backend, random_call(1, 700, 1100, N=2, K=1, H=320, Hv=512, dtype=np.dtype(float)))
 
 
 @pytest.mark.parametrize("H", MAIN_HEAD_DIMS)

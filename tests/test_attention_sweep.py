@@ -10,6 +10,7 @@ FEATURES = [
     *("score_mod", "mask_mod", "epilogue", "residual"),
 ]
 HEAD_DIMS = [(32, 32), (64, 64), (64, 64), (80, 80), (128, 128), (128, 128), (192, 128), (256, 256)]
+DTYPES = [bfloat16, float16, bfloat16, float16, float32]
 EDGES = [64, 80, 96, 128, 176, 192, 256, 352, 384, 512]
 
 
@@ -18,10 +19,10 @@ def features_of(variant):
     return [name for name in FEATURES if variant == 0 or random.random() < 0.35]
 
 
-def draw(variant, sizes, dtypes):
+def draw(variant, sizes):
     """`variant` seeds what a kernel is compiled for, and `sizes` seeds the rest."""
     fixed, free = np.random.default_rng([1, variant]), np.random.default_rng([2, variant, sizes])
-    dtype = dtypes[fixed.integers(len(dtypes))]
+    dtype = DTYPES[fixed.integers(len(DTYPES))]
     H, Hv = HEAD_DIMS[fixed.integers(len(HEAD_DIMS))]
 
     def length():
@@ -69,5 +70,4 @@ def case(variant, sizes):
 
 @pytest.mark.parametrize(("variant", "sizes"), [case(v, s) for v in range(15) for s in range(2)])
 def test_sweep(backend, variant, sizes):
-    dtypes = [bfloat16, float16] if backend == "cuda" else [bfloat16, float16, float32, float32]
-    check(backend, draw(variant, sizes, dtypes))
+    check(backend, draw(variant, sizes))

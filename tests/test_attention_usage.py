@@ -18,7 +18,7 @@ from harness import (
     random_call,
     run,
 )
-from harness.calls import attention_on, stage
+from harness.calls import attention_on, check_forward, stage
 from harness.options import KEY, alibi, band, documents, dropout, gated, prefix_lm
 
 import jax_flash
@@ -104,7 +104,6 @@ def test_ordinary_forms_of_each_argument_agree(backend, is_reference):
         assert_close({"out": jax.jit(attention)(call.q, call.k, call.v)}, expected)
 
 
-@pytest.mark.xla_only
 def test_numpy_float64_inputs_act_as_float32_without_x64(backend):
     call = random_call(1, 50, dtype=float32)
     doubles = (x.astype(np.float64) for x in (call.q, call.k, call.v))
@@ -161,10 +160,11 @@ def test_cpu_arrays_take_the_xla_path_on_any_machine():
 @pytest.mark.gpu
 def test_what_the_kernels_cannot_take_warns_once_and_runs(backend):
     backends._warn_once.cache_clear()  # Another test may have had this process's one warning.
-    call = random_call(1, 90, H=264, dtype=float32)
-    with pytest.warns(UserWarning, match="float32|264") as warnings:
-        check(None, call)
-        check(None, random_call(2, 50, H=264, dtype=float32))
-    assert len(warnings) == 1
-    with pytest.raises(Exception, match="float32|264"):
-        run(backend, call)
+    calls = [random_call(1, T, dtype=np.dtype(np.float64)) for T in (90, 50)]
+    with jax.enable_x64(True):
+        with pytest.warns(UserWarning, match="float64") as warnings:
+            check_forward(None, calls[0])
+            check_forward(None, calls[1])
+        assert len(warnings) == 1
+        with pytest.raises(Exception, match="float64"):
+            run(backend, calls[0])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import bfloat16, expect, random_call
+from harness import bfloat16, expect, float16, float32, random_call
 from harness.compare import verdict
 from harness.options import band
 
@@ -17,6 +17,20 @@ def test_one_key_in_hundreds_shows_in_every_array(fault):
     faulty = call.replace(**band(**{"left": 200} | fault, B=1))
     assert verdict(rounded_results(call), expect(call)[0]) is None
     assert verdict(rounded_results(faulty), expect(call)[0]).endswith("right: none")
+
+
+def test_bounds_tell_float32_from_tf32_and_that_from_bfloat16():
+    call = random_call(2, 200, dtype=float32, is_causal=True)
+
+    def results_from(dtype):
+        """float16 has the bits of TF32."""
+        rounded = {name: getattr(call, name).astype(dtype).astype(float32) for name in "qkv"}
+        return rounded_results(call.replace(**rounded))
+
+    full, tf32 = (expect(call.replace(precision=name))[0] for name in ("highest", "default"))
+    assert verdict(results_from(float16), full).endswith("right: none")
+    assert verdict(results_from(float16), tf32) is None
+    assert verdict(results_from(bfloat16), tf32).endswith("right: none")
 
 
 def test_a_failure_says_what_and_where():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_flash.problem import Problem
 from jax_flash.xla.grid import Grid, indices
@@ -21,6 +21,8 @@ def load(problem: Problem, grid: Grid, tile: Tile, slots: Array, real: Array | N
     # One gather over all axes: slicing out the heads first would copy the cache.
     examples = [along(span, axis, slots.shape[axis]) for axis, span in enumerate(tile.batch)]
     slot = grid.value(problem.paging.slot).squeeze(-2)
+    # On a CPU, XLA would otherwise move a widening of all fp8 slots out of the loop over tiles.
+    slots, slot = lax.optimization_barrier((slots, slot))
     heads = along(tile.key_heads, -2, slots.shape[-2])
     block = slots.at[*examples, slot, heads].get(
         mode="promise_in_bounds", wrap_negative_indices=False

@@ -70,7 +70,7 @@ def is_traced(leaf):
     return isinstance(leaf, np.ndarray | np.generic | jax.Array)
 
 
-def stage(attention, call, transform=lambda forward: forward):
+def stage(attention, call, transform=lambda forward: forward, gradients=True):
     """Returns a function that gives every result by name, and the arguments to give it.
 
     `transform` wraps the forward pass, a function of the first two arguments.
@@ -94,9 +94,11 @@ def stage(attention, call, transform=lambda forward: forward):
             out, residual = transform(forward)(floats, traced)
             return (out, None if residual_cotangent is None else residual), residual
 
+        if not gradients:
+            return dict(zip(("out", "residual"), transform(forward)(floats, traced), strict=True))
         (out, _), pull_back, residual = jax.vjp(differentiated, floats, has_aux=True)
-        (gradients,) = pull_back((out_cotangent, residual_cotangent))
-        return {"out": out, "residual": residual} | {f"d{n}": x for n, x in gradients.items()}
+        (found,) = pull_back((out_cotangent, residual_cotangent))
+        return {"out": out, "residual": residual} | {f"d{n}": x for n, x in found.items()}
 
     traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
     return results, (floats, traced, call.out_cotangent, call.residual_cotangent)
@@ -108,9 +110,9 @@ def attention_on(backend):
     return lambda *args, **options: jax_flash.attention(*args, implementation=backend, **options)
 
 
-def run_each(backend, calls):
+def run_each(backend, calls, gradients=True):
     """Runs calls that differ only in the contents of their arrays, on one executable."""
-    staged = [stage(attention_on(backend), call) for call in calls]
+    staged = [stage(attention_on(backend), call, gradients=gradients) for call in calls]
     function = jax.jit(staged[0][0])
     return [jax.device_get(function(*arguments)) for _, arguments in staged]
 
@@ -126,6 +128,12 @@ def check(backend, call):
     results = run(backend, call)
     assert_close(results, expected)
     return results
+
+
+def check_forward(backend, call):
+    """`check` with no backward pass, which spares its kernels and most of the oracle's work."""
+    __tracebackhide__ = True
+    assert_close(run_each(backend, [call], gradients=False)[0], expect(call, gradients=False)[0])
 
 
 def check_each(backend, named_calls):

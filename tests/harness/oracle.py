@@ -6,6 +6,9 @@ A bound holds for one row of one head. It is twice the error, in that row, of a 
 implementation, which stores the weights, their two gradients and its results in the inputs' dtype.
 To that it adds a floor of one rounding of the result and one of each term of the sum behind it,
 the terms' taken in quadrature. A result with no terms, such as padding, must be exact.
+
+A float32 call whose `precision` is "default" may use TF32. Its plain implementation cuts every
+factor of a product to those 11 bits.
 """
 
 import contextlib
@@ -23,14 +26,21 @@ from harness.compare import Expected
 FLOAT32_NOISE = 32 * 2.0**-23
 # The number of random perturbations that measure the floor of a captured array's gradient.
 PROBES = 6
+TF32 = "tf32"
 
 
-def expect(call):
+def expect(call, gradients=True):
     """Returns `Expected` by name, and the call with no cotangent at the kinks of its epilogue."""
     with np.errstate(invalid="ignore", divide="ignore"), on_cpu_in_float64():
         dense = Dense(call)
-        exact, floors = dense.results(np.float64, with_floors=True)
-        plain, _ = dense.results(call.q.dtype)
+        exact, floors = dense.results(np.float64, gradients, with_floors=True)
+        if dense.is_tf32:
+            cut = {name: stored(getattr(call, name), TF32).astype(np.float32) for name in "qkv"}
+            rough = Dense(call.replace(**cut))
+            rough.cotangent = dense.cotangent
+            plain, _ = rough.results(TF32, gradients)
+        else:
+            plain, _ = dense.results(call.q.dtype, gradients)
         expected = {}
         for name, value in exact.items():
             shape, dtype = dense.types[name]
@@ -48,14 +58,16 @@ def expect(call):
 
 
 class Dense:
-    """A call with its batch axes flattened and heads first: (B, N, T, S), (B, N, T, H)."""
+    """A call with its batch axes flattened and heads first: (B, N, T, S), (B, K, S, H)."""
 
     def __init__(self, call):
         self.options = options = call.options
         *self.batch, T, N, H = call.q.shape
         S, self.kv_heads = call.k.shape[-3:-1]
         self.shape = shape = (math.prod(self.batch), N, T, S)
-        self.unit, self.tiny = epsilon(call.q.dtype), smallest(call.q.dtype)
+        self.is_tf32 = call.q.dtype == np.float32 and options.get("precision") == "default"
+        self.unit = epsilon(np.float16 if self.is_tf32 else call.q.dtype)
+        self.tiny = smallest(call.q.dtype)
         self.out_dtype = call.out_cotangent.dtype
 
         self.real_query, real_key = masks.real_tokens(options, shape[0], T, S)
@@ -77,7 +89,7 @@ class Dense:
             self.visible = self.visible & np.asarray(allowed)
 
         self.scale = float(options.get("scale", H**-0.5))
-        self.products = self.q @ self.k.mT
+        self.products = self.per_query(self.q, self.k.mT)
         scores, self.cap_slope, self.mod_slope = self.scale * self.products, 1.0, 1.0
         if 0 < (cap := float(options.get("softcap", 0))) < math.inf:
             scores = cap * np.tanh(scores / cap)
@@ -93,6 +105,8 @@ class Dense:
         # A score's own rounding moves its weight in proportion to the score's size.
         score_epsilon = np.finfo(np.promote_types(call.q.dtype, np.float32)).eps
         drift = np.where(self.weights > 0, np.abs(scores), 0) * (4 * score_epsilon / self.unit)
+        if self.is_tf32:
+            drift += abs(self.scale) * np.sqrt(self.per_query(self.q**2, self.k.mT**2))
         self.weights_size = np.square(self.weights * (1 + drift))
 
         self.boost = 1.0
@@ -107,10 +121,20 @@ class Dense:
         self.types["residual"] = (call.q.shape[:-1], np.promote_types(call.q.dtype, np.float32))
 
     def by_head(self, array, real=None):
-        array = array.reshape(-1, *array.shape[-3:]).astype(np.float64)
+        array = array.reshape(-1, *array.shape[-3:]).swapaxes(1, 2).astype(np.float64, order="C")
         if real is not None:
-            array = np.where(real[..., None, None], array, 0)
-        return np.repeat(array.swapaxes(1, 2), self.shape[1] // array.shape[2], axis=1)
+            array.swapaxes(1, 2)[~real] = 0
+        return array
+
+    def grouped(self, array):
+        """Stacks the rows of the query heads that share a key head."""
+        return array.reshape(len(array), self.kv_heads, -1, array.shape[-1])
+
+    def per_query(self, by_head, by_key_head):
+        return (self.grouped(by_head) @ by_key_head).reshape(*by_head.shape[:-1], -1)
+
+    def per_key(self, terms, by_head):
+        return (self.grouped(terms).mT @ self.grouped(by_head)).swapaxes(1, 2)
 
     def on_grid(self, array):
         return np.broadcast_to(array, (*self.batch, *self.shape[1:])).reshape(self.shape)
@@ -125,30 +149,39 @@ class Dense:
         total = np.where(total == 0, 1, total)
         self.weights, self.sink_weight = terms / total, sink_term / total
 
-    def results(self, dtype, with_floors=False):
+    def results(self, dtype, gradients, with_floors=False):
         """Rounds to `dtype` where a plain implementation would."""
         unit, tiny = self.unit, self.tiny * self.visible
         kept = stored(self.weights * self.boost, dtype)
-        attended = kept @ self.v
+        attended = self.per_query(kept, self.v)
         out, slope = self.epilogue.value_and_slope(attended)
         largest = float(jnp.finfo(self.out_dtype).max)
+        results = {
+            "out": out.clip(-largest, largest).swapaxes(1, 2),
+            "residual": self.residual.swapaxes(1, 2),
+        }
+        floors = {}
         if with_floors:
             kept_size = self.weights_size * np.square(self.boost) + np.square(tiny)
-            attended_floor = unit * np.sqrt(kept_size @ self.v**2)
+            attended_floor = unit * np.sqrt(self.per_query(kept_size, self.v**2))
             kinks = self.epilogue.kinks(attended, 4 * attended_floor + unit * np.abs(attended))
             self.cotangent = np.where(kinks | (np.abs(out) > 0.9 * largest), 0, self.cotangent)
+            floors["out"] = (attended_floor * np.maximum(np.abs(slope), kinks)).swapaxes(1, 2)
+            floors["residual"] = (
+                unit * np.sqrt(self.weights_size.sum(-1, keepdims=True)) + FLOAT32_NOISE
+            ).swapaxes(1, 2)
+        if not gradients:
+            return results, floors
 
         d_out = np.where(
             self.real_query[:, None, :, None], stored(self.cotangent * slope, dtype), 0
         )
-        d_weights = stored(d_out @ self.v.mT, dtype) * self.boost
+        d_weights = stored(self.per_query(d_out, self.v.mT), dtype) * self.boost
         row_term = (self.weights * d_weights).sum(-1, keepdims=True) - self.residual_cotangent
         d_scores = self.weights * (d_weights - row_term)
         d_capped = d_scores * self.mod_slope
         d_products = stored(d_capped * (self.cap_slope * self.scale), dtype)
-        results = {
-            "out": out.clip(-largest, largest).swapaxes(1, 2),
-            "residual": self.residual.swapaxes(1, 2),
+        results |= {
             **self.sums(kept, d_out, d_products, d_capped, -self.sink_weight * row_term, power=1),
             **self.epilogue.gradients(attended, self.cotangent),
         }
@@ -158,7 +191,7 @@ class Dense:
             return results, None
 
         # From here on, each `size` is the square of the size of a term.
-        d_weights_size = np.square(d_out) @ np.square(self.v).mT * np.square(self.boost)
+        d_weights_size = self.per_query(d_out**2, self.v.mT**2) * np.square(self.boost)
         d_weights_size = np.maximum(d_weights_size, np.square(d_weights))
         weights_size = self.weights_size
         row_size = (weights_size * d_weights_size).sum(-1, keepdims=True) + np.square(row_term)
@@ -168,11 +201,7 @@ class Dense:
         d_products_size = d_capped_size * self.scale**2 + np.square(tiny)
         d_sink_size = np.square(self.sink_weight) * row_size
         sizes = self.sums(kept_size, d_out**2, d_products_size, d_capped_size, d_sink_size, power=2)
-        floors = {name: unit * np.sqrt(size) for name, size in sizes.items()}
-        floors["out"] = (attended_floor * np.maximum(np.abs(slope), kinks)).swapaxes(1, 2)
-        floors["residual"] = (
-            unit * np.sqrt(weights_size.sum(-1, keepdims=True)) + FLOAT32_NOISE
-        ).swapaxes(1, 2)
+        floors |= {name: unit * np.sqrt(size) for name, size in sizes.items()}
         floors |= spread(
             lambda noise: self.epilogue.gradients(attended + noise, self.cotangent), attended_floor
         )
@@ -185,15 +214,10 @@ class Dense:
 
     def sums(self, kept, d_out, d_products, d_capped, d_sink, power):
         """Sums the gradients' terms, or with `power` 2 their squares."""
-        B, _, _, S = self.shape
-
-        def over_group(array):
-            return array.reshape(B, self.kv_heads, -1, S, array.shape[-1]).sum(2).swapaxes(1, 2)
-
         sums = {
-            "dq": (d_products @ self.k**power).swapaxes(1, 2),
-            "dk": over_group(d_products.mT @ self.q**power),
-            "dv": over_group(kept.mT @ d_out),
+            "dq": self.per_query(d_products, self.k**power).swapaxes(1, 2),
+            "dk": self.per_key(d_products, self.q**power),
+            "dv": self.per_key(kept, d_out),
         }
         if "dsinks" in self.types:
             sums["dsinks"] = d_sink.sum((0, 2, 3))
@@ -258,6 +282,9 @@ def captured_floats(mod):
 
 
 def stored(array, dtype):
+    if dtype is TF32:
+        bits = np.asarray(array, np.float32).view(np.uint32)
+        return (bits >> 13 << 13).view(np.float32).astype(np.float64)
     return np.asarray(array).astype(dtype, copy=False).astype(np.float64, copy=False)
 
 
