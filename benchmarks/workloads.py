@@ -177,7 +177,7 @@ def make_inputs(w: Workload) -> Inputs:
         "key": _normal((*slots, w.kv_heads, w.dim), stored, 1),
         "value": _normal((*slots, w.kv_heads, w.value_dim), stored, 2),
     }
-    fixed = {}
+    fixed: dict[str, np.ndarray] = {}
     if w.ragged or w.page_size:
         shortest = 64 if w.ragged else w.length
         fixed["lengths"] = np.random.default_rng(0).integers(shortest, w.length + 1, w.batch, "i4")

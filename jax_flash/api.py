@@ -176,9 +176,8 @@ def _attend(
     **settings: Any,
 ) -> Array | tuple[Array, Array]:
     if draft.paging is not None:
-        key, value = (
-            lax.broadcast_to_rank(lax.collapse(x, 0, 2), query.ndim) for x in (key, value)
-        )
+        slots = (lax.collapse(jnp.asarray(pages), 0, 2) for pages in (key, value))
+        key, value = (lax.broadcast_to_rank(x, query.ndim) for x in slots)
     inputs = (jnp.asarray(x) if x.ndim > 3 else jnp.asarray(x)[None] for x in (query, key, value))
     results = core.attend(*describe(draft, arrays, *inputs), **settings)
     out, residual = results if query.ndim > 3 else jax.tree.map(lambda x: x.squeeze(0), results)
