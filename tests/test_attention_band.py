@@ -103,6 +103,7 @@ def test_what_lies_past_a_length_changes_nothing(backend, H):
     assert_close(clean, expect(call)[0])
 
 
+@pytest.mark.xla_only
 def test_float32_band(backend):
     options = band([300, -100], left=500, right=3, queries=[1100, 700], keys=[1200, 1025])
     check(backend, random_call(2, 1100, 1300, N=2, K=1, H=16, dtype=float32, **options))

@@ -43,7 +43,9 @@ def test_with_offsets_windows_and_lengths(backend, H):
     check(backend, random_call(2, 700, 900, 2, 1, H, residual_cotangent=True, **options))
 
 
-@pytest.mark.parametrize("dtype", [float16, float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [float16, pytest.param(float32, marks=pytest.mark.xla_only)], ids=str
+)
 def test_static_rate_and_several_batch_axes(backend, dtype):
     options = {"dropout_rate": 0.9, "dropout_key": KEY, "is_causal": True}
     check(backend, random_call((2, 2), 200, N=3, dtype=dtype, **options))

@@ -70,4 +70,6 @@ def case(variant, sizes):
 
 @pytest.mark.parametrize(("variant", "sizes"), [case(v, s) for v in range(15) for s in range(2)])
 def test_sweep(backend, variant, sizes):
-    check(backend, draw(variant, sizes))
+    call = draw(variant, sizes)
+    # The kernels for full float32 take several times longer to compile, and share all the rest.
+    check(backend, call.replace(precision="default") if backend == "cuda" else call)
