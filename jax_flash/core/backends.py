@@ -59,7 +59,9 @@ class Executor:
         schedule = xla.CPU if self.platform == "cpu" else xla.ACCELERATOR
         return dataclasses.replace(schedule, reversible=self.reversed)
 
-    def _kernels(self, problem: Problem, inputs: Inputs, is_backward: bool = False) -> ModuleType | None:
+    def _kernels(
+        self, problem: Problem, inputs: Inputs, is_backward: bool = False
+    ) -> ModuleType | None:
         if self.implementation == "xla" or self.differentiated or self.platform != "cuda":
             return None
         # Imported here so that the other platforms need no CUDA package.
