@@ -15,7 +15,7 @@ comma := ,
 RUN_EXTRAS := examples$(if $(CUDA),$(comma)$(CUDA))
 DEVELOP_EXTRAS := lint,$(if $(CUDA),test$(comma)$(CUDA),test-without-gpu)
 
-.PHONY: run test lint bench clean
+.PHONY: run test notebooks lint bench clean
 
 run: $(VENV)/.installed-$(RUN_EXTRAS)
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -25,6 +25,10 @@ bench: $(VENV)/.installed-$(RUN_EXTRAS)
 
 test: $(VENV)/.installed-$(DEVELOP_EXTRAS)
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -m "not large" $(ARGS)
+
+# ARGS=--inplace saves the new outputs.
+notebooks: $(VENV)/.installed-notebooks,$(RUN_EXTRAS)
+	$(BIN)/jupyter-execute --timeout=600 $(ARGS) notebooks/*.ipynb
 
 lint: $(VENV)/.installed-$(DEVELOP_EXTRAS)
 	$(BIN)/ruff check
