@@ -6,8 +6,8 @@ for the query and key heads, and H and Hv for the head dims. `X|1` means X, or 1
 A backend is a module with these two functions. It sees one device's arrays, none of them empty,
 and is never differentiated in reverse mode or batched:
 
-    forward(problem, inputs, for_backward: bool) -> Outputs
-    backward(problem, inputs, saved: Saved, cotangents: Cotangents, wanted: tuple[int, ...]) -> Gradients
+    forward(problem, inputs, for_backward) -> Outputs
+    backward(problem, inputs, saved, cotangents, wanted) -> Gradients
 """
 
 from __future__ import annotations

@@ -141,11 +141,6 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         shape = sequence_params(sizes.columns, sizes.key_heads * count, features[made])
         return {"data": results.get(made), "shape": shape}
 
-    params = {
-        "parts": int_params(parts),
-        "key_gradient": key_gradient(Makes.KEYS),
-        "value_gradient": key_gradient(Makes.VALUES),
-    }
     ticket = sums = None
     if tiling.is_fused:
         ticket = Result(prepared.counters.shape, np.uint32, initial=prepared.counters)
@@ -156,13 +151,17 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
     units = sizes.examples * sizes.key_heads * count
     causal = call.variant.problem.band.upper is not None
     section = schedule.backward_section(target(), sizes, tiling, units, causal)
-    if call.is_hopper:
-        params["query_gradient"] = {
+    params = {
+        "parts": int_params(parts),
+        "key_gradient": key_gradient(Makes.KEYS),
+        "value_gradient": key_gradient(Makes.VALUES),
+        "query_gradient": {
             "rounded": results.get(Makes.QUERIES),
             "sums": sums,
             "counters": ticket,
             "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
-        }
+        },
+    }
     arrays = call.launch("backward", Order(units, call.column_tiles, section), params, None, ticket)
     return {
         made: arrays[result]

@@ -12,13 +12,14 @@ from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
 from jax_flash.cuda.kernel_call import KernelCall, call_params, int_params, launch_header
 from jax_flash.cuda.launch import Result
-from jax_flash.cuda.layout import Layout, sequence_params
+from jax_flash.cuda.layout import Layout, ceil_div, sequence_params
 from jax_flash.cuda.plan import planner
 from jax_flash.cuda.tiling import Tiles
 from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Inputs, Outputs, Problem
 
-_MERGE_THREADS = 256
+# A block of the merge takes this many features, and each of its warps four splits at a time.
+_MERGE_FEATURES = 128
 
 
 def forward(problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
@@ -29,7 +30,7 @@ def forward(problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
     splits = schedule.splits(target(), variant.layout.sizes, call.tiling, is_ragged)
     if call.is_hopper:
         arrays = call.launch("forward", call.row_order(), {"outputs": results.params(variant)})
-    elif splits.count == 1:
+    elif splits.number == 1:
         arrays = _launch_portable(call, splits, results)
     else:
         arrays = _split_and_merge(call, splits, results)
@@ -78,7 +79,7 @@ def _launch_portable(
     call: KernelCall, splits: schedule.Splits, results: _Results
 ) -> dict[Result, Array]:
     params = {"outputs": results.params(call.variant), "splits": int_params(splits)}
-    return call.launch("forward", call.row_order(splits.count), params)
+    return call.launch("forward", call.row_order(splits.number), params)
 
 
 def _split_and_merge(
@@ -89,23 +90,24 @@ def _split_and_merge(
     first = variant.with_problem(
         dataclasses.replace(problem, out_dtype=np.dtype(np.float32), sink=None, epilogue=None)
     )
-    partial = _Results.of(first, for_backward=False, leading=(splits.count,))
+    partial = _Results.of(first, for_backward=False, leading=(splits.number,))
     arrays = _launch_portable(dataclasses.replace(call, variant=first), splits, partial)
     second = variant.with_problem(
         Problem(problem.out_dtype, problem.scale, sink=problem.sink, epilogue=problem.epilogue)
     )
+    tokens = sizes.examples * sizes.rows * sizes.heads
     return launch_header(
         "common/merge_splits",
         second,
-        Tiles(rows=1, columns=1, value_dim=call.tiling.value_dim),
+        Tiles(rows=1, columns=1),
         {
             "call": call_params(second),
             "split_out": arrays[partial.out],
             "split_max": arrays[partial.row_max],
             "split_sum": arrays[partial.row_sum],
-            "splits": np.int32(splits.count),
+            "splits": np.int32(splits.number),
             "outputs": results.params(second),
         },
-        blocks=sizes.examples * sizes.rows * sizes.heads,
-        threads=_MERGE_THREADS,
+        blocks=tokens * ceil_div(sizes.value_features, _MERGE_FEATURES),
+        threads=32 if splits.number <= 8 else 256,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from jax_flash.cuda.layout import ceil_div, sequence_params
 from jax_flash.cuda.source import kernel_source
 from jax_flash.cuda.tiling import Constant, Tiles, Tiling
 from jax_flash.cuda.variant import Variant
+
+logger = logging.getLogger("jax_flash")
 
 _SWIZZLE_BYTES = 128
 _TILE_MAP_WARPS = 4
@@ -107,6 +110,7 @@ class KernelCall:
         ticket: Result | None = None,
     ) -> dict[Result, Array]:
         """Runs a kernel whose `Params` are the inputs, the order, and then `params`."""
+        logger.debug("%s runs with %s and %s", name, self.tiling, order)
         blocks = order.units * order.tiles * self.tiling.slices
         if self.is_hopper:
             # These blocks stay, and draw one item after another.

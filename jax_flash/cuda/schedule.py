@@ -45,7 +45,7 @@ def parts(target: Target, sizes: Sizes, tiling: Tiling) -> Parts:
 class Splits(NamedTuple):
     """How the keys that one tile of queries sees are shared out among blocks."""
 
-    count: int
+    number: int
     least_tiles: int
 
 
@@ -53,7 +53,10 @@ def splits(target: Target, sizes: Sizes, tiling: Tiling, is_ragged: bool) -> Spl
     packs = sizes.examples * sizes.heads // tiling.pack
     items = packs * ceil_div(sizes.rows, tiling.rows) * tiling.slices
     room = slots(target, tiling)
-    count = room // items
+    # More than four blocks a multiprocessor would only lengthen the merge.
+    count = min(room, 4 * target.multiprocessors) // items
+    tiles = ceil_div(sizes.columns, tiling.columns)
+    count = ceil_div(tiles, ceil_div(tiles, max(count, 1)))
     if is_ragged and items < 4 * room and sizes.rows <= tiling.rows:
         # Short items even out the lengths, up to a number that keeps their partial sums small.
         count = max(count, min(ceil_div(sizes.columns, _MOST_RAGGED_KEYS), 8 * room // items))
@@ -73,6 +76,9 @@ def backward_section(target: Target, sizes: Sizes, tiling: Tiling, units: int, c
     step_bytes = 2 * tiling.rows * (tiling.key_dim + tiling.value_dim) + 4 * tiling.share_floats
     steps = sizes.group * sizes.rows / tiling.rows / (2 if causal else 1)
     least = min(max(int(_L2_BYTES / (steps * step_bytes)), 8), 32) if tiling.is_fused else 1
+    if tiling.is_fused and isinstance(tiling, PortableTiling):
+        # These pass a turn on two steps late, and need half the bandwidth.
+        least *= 6 if causal else 2
     return section(target, tiling, units, ceil_div(sizes.columns, tiling.columns), least)
 
 

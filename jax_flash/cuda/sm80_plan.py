@@ -20,8 +20,12 @@ _WIDEST_SLICE = 256
 _PRODUCT_REGISTERS = 192
 # With up to 255 registers a thread, no more warps fit on a multiprocessor.
 _MOST_WARPS = 8
-_STEP_LIST_BYTES = 32 * 48 + 16
+_STEP_BYTES = 48
+_STEP_LIST_BYTES = 32 * _STEP_BYTES + 32
 _RESERVED_BYTES_PER_BLOCK = 1024
+
+
+_EVERYTHING = Makes.QUERIES | Makes.KEYS | Makes.VALUES
 
 
 class DoesNotFit(ValueError):
@@ -35,6 +39,9 @@ class PortableTiling(Tiling):
     warps: int
     # How many 16-row fragments of the held tile a warp owns.
     fragments: int
+    # A step may take its queries in several passes, to spare registers.
+    passes: int = 1
+    reads_keys_once: bool = False
 
     @property
     def threads(self) -> int:
@@ -60,13 +67,15 @@ class PortableTiling(Tiling):
         held, streamed = (keys, queries) if self.holds_keys else (queries, keys)
         if self.makes == Makes.OPERAND:
             held, streamed = 0, queries + keys
+        if self.is_fused:
+            held += 2 * self.columns * (self.rows * self.itemsize + 16) + 3 * _STEP_BYTES
         return held + streamed * self.stream_stages + _STEP_LIST_BYTES
 
     @property
     def registers(self) -> int:
         """A thread's sums and scores."""
         key_sum, value_sum = self.key_dim // self.slices // 2, self.value_dim // self.slices // 2
-        scores = self.streamed // 2
+        scores = self.streamed // self.passes // 2
         each = {
             Makes.OUTPUT: value_sum + scores,
             Makes.VALUES: value_sum + scores,
@@ -74,7 +83,7 @@ class PortableTiling(Tiling):
             Makes.QUERIES: key_sum + 2 * scores,
             Makes.KEYS | Makes.VALUES: key_sum + value_sum + 2 * scores,
             Makes.OPERAND: 3 * scores,
-        }[self.makes]
+        }[self.makes & ~Makes.QUERIES if self.is_fused else self.makes]
         # Weights in float32 take as many again as the scores, and are not freed as they are made.
         return self.fragments * (each + (scores if self.itemsize == 4 else 0))
 
@@ -84,7 +93,11 @@ class PortableTiling(Tiling):
         return min(by_memory, _MOST_WARPS // self.warps)
 
     def constants(self) -> dict[str, Constant]:
-        return super().constants() | {"kFragments": self.fragments}
+        return super().constants() | {
+            "kFragments": self.fragments,
+            "kRowsAtOnce": self.rows // self.passes,
+            "kReadsKeysOnce": self.reads_keys_once,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +115,8 @@ class PortablePlanner:
 
     def backward(self) -> list[Tiling]:
         together = sum(self.sizes.dims) // 2 + 48 <= _PRODUCT_REGISTERS
+        if together and self.itemsize == 2 and (fused := self._fused_tilings()):
+            return [min(fused, key=self._cost)]
         parts = [Makes.KEYS | Makes.VALUES] if together else [Makes.VALUES, Makes.KEYS]
         return [self._cheapest(makes) for makes in (*parts, Makes.QUERIES)]
 
@@ -119,6 +134,9 @@ class PortablePlanner:
         elif makes in (Makes.KEYS, Makes.QUERIES):
             slices = ceil_div(key_dim, _WIDEST_SLICE)
             key_dim = round_up(key_dim, 16 * slices)
+        elif makes == _EVERYTHING:
+            # Each warp makes 16 rows of the queries' gradient, and a multiple of 16 columns.
+            key_dim = round_up(key_dim, 16 * max(1, 16 * warps // streamed))
         held = 16 * warps * fragments
         rows, columns = (
             (streamed, held) if makes & (Makes.KEYS | Makes.VALUES) else (held, streamed)
@@ -136,17 +154,36 @@ class PortablePlanner:
             fragments=fragments,
         )
 
+    def _fused_tilings(self) -> list[PortableTiling]:
+        """Fewer than 128 keys a block would not pay for the traffic of the queries' sums."""
+        shapes = itertools.product([(4, 2), (8, 1)], (64, 32), (1, 2))
+        tilings = (
+            dataclasses.replace(self._tiling(_EVERYTHING, *held, streamed, 2), passes=passes)
+            for held, streamed, passes in shapes
+            if streamed // passes >= 32
+        )
+        return [
+            tiling
+            for tiling in tilings
+            if tiling.registers <= _PRODUCT_REGISTERS and tiling.resident_blocks(self.target)
+        ]
+
     def _decoding_tilings(self) -> Iterator[PortableTiling]:
         """Small blocks, several to a multiprocessor, with many bytes in flight."""
         rows, group = self.sizes.rows, self.sizes.group if self.may_pack else 1
         row_bytes = sum(self.sizes.dims) * self.itemsize
         widest = 64 if row_bytes <= 256 else 32
-        for most_warps, columns, stages in itertools.product((4, 2, 1), (widest, 16), (3, 2, 1)):
+        for most_warps, columns, stages in itertools.product((4, 2, 1), (widest, 16), (2, 1)):
             pack = max(x for x in range(1, min(group, 16 * most_warps) + 1) if group % x == 0)
             warps = next(x for x in (1, 2, 4) if 16 * x >= rows * pack or x == most_warps)
             tiling = self._tiling(Makes.OUTPUT, warps, 1, columns, stages)
             if stages > 1 or columns == 16:
-                yield dataclasses.replace(tiling, pack=pack, rows=tiling.held // pack)
+                once = (
+                    pack == self.sizes.group and rows * pack <= tiling.held and tiling.slices == 1
+                )
+                yield dataclasses.replace(
+                    tiling, pack=pack, rows=tiling.held // pack, reads_keys_once=once
+                )
 
     def _first_that_fits(self, tilings: Iterable[PortableTiling]) -> Tiling:
         for tiling in tilings:
@@ -159,7 +196,7 @@ class PortablePlanner:
         )
 
     def _cheapest(self, makes: Makes) -> Tiling:
-        shapes = itertools.product((4, 8, 2, 1), (2, 1), (64, 48, 32, 16), (2, 1))
+        shapes = itertools.product((4, 8, 2, 1), (2, 1), (128, 64, 48, 32, 16), (2, 1))
         tilings = (self._tiling(makes, *shape) for shape in shapes)
         possible = (x for x in tilings if x.registers <= _PRODUCT_REGISTERS and x.held <= 128)
         return self._first_that_fits(sorted(possible, key=self._cost))

@@ -138,8 +138,8 @@ class HopperPlanner:
 
     def _tiling(self, makes: Makes, rows: int, columns: int, **more: Any) -> HopperTiling:
         key_dim, value_dim = self.sizes.dims
-        settings = {"key_dim": key_dim, "value_dim": value_dim, "operands": self.operands} | more
-        return HopperTiling(makes=makes, rows=rows, columns=columns, **settings)
+        more = {"key_dim": key_dim, "value_dim": value_dim, **more}
+        return HopperTiling(makes=makes, rows=rows, columns=columns, operands=self.operands, **more)
 
     def _forward_tilings(self) -> Iterator[HopperTiling]:
         if max(self.sizes.dims) <= 64:

@@ -72,7 +72,7 @@ class Tiles:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tiling(Tiles, abc.ABC):
-    """An attention kernel holds a tile of queries or of keys, and streams the other side past it."""
+    """An attention kernel holds a tile of queries or of keys, and streams the other past it."""
 
     # The kernels' folder.
     family: ClassVar[str]

@@ -16,12 +16,13 @@ def overloads(dtype: np.dtype, width: int) -> str:
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
 
     def function(head: str, access: str, left: str, tail: str, inputs: list[str]) -> str:
+        adds = access == "+"
         outputs = ", ".join(f'"{access}f"(d[{i}])' for i in range(count))
         return (
             f"{head} {{\n"
             f'  asm volatile("{{ .reg .b64 a, b; mov.b64 a, {{%{count + 1}, {_LAYOUT}}}; "\n'
             f'    "mov.b64 b, {{%{count}, {_LAYOUT}}}; "\n'
-            f'    "{instruction} {{{results}}}, {left}, b, {int(access == "+")}, 1, 1, {tail}; }}"\n'
+            f'    "{instruction} {{{results}}}, {left}, b, {adds:d}, 1, 1, {tail}; }}"\n'
             f'    : {outputs} : "r"(b), {", ".join(inputs)});\n}}\n'
         )
 

@@ -35,7 +35,7 @@ struct ItemOrder {
 
 // With too few queries to fill the GPU, each example's keys are shared evenly among several items.
 struct Splits {
-  int count = 1, least_tiles = 0;
+  int number = 1, least_tiles = 0;
 };
 
 // An item is one row tile of one head. Later rows come first since a causal mask gives them the
@@ -43,11 +43,11 @@ struct Splits {
 template <class Take>
 inline void for_row_item(const Call& call, Item item, Splits splits, Take take) {
   const u32 packs = call.heads / kPack, slab = u32(item.unit) / packs;
-  const int example = slab / splits.count, split = slab % splits.count;
+  const int example = slab / splits.number, split = slab % splits.number;
   const int head = (item.unit - slab * packs) * kPack, row_tile = call.row_tiles() - 1 - item.tile;
   const Band band = Band::of(call, example);
   const Range reach = band.column_tiles(row_tile * kTileRows);
-  const int share = max(ceil_div(reach.end - reach.begin, splits.count), splits.least_tiles);
+  const int share = max(ceil_div(reach.end - reach.begin, splits.number), splits.least_tiles);
   const int end = reach.end - split * share;
   take(min(share, end - reach.begin), [&](int i) {
     return step_at(call, band, example, head, row_tile, max(end - 1 - i, 0), split);

@@ -20,10 +20,11 @@ struct ScoreGradients : Scores<kTransposed> {
   using At = typename Scores<kTransposed>::At;
   const RowTerms* terms;
 
+  template <int kRows = kTileRows>
   bool is_any_far() const {
     bool far = false;
-    UNROLL for (int row = 0; row < kTileRows; row += 32) {
-      const int mine = min(row + lane(), kTileRows - 1);
+    UNROLL for (int row = 0; row < kRows; row += 32) {
+      const int mine = min(row + lane(), kRows - 1);
       far |= terms[mine / 2].base[mine % 2] != 0;
     }
     return __any_sync(kAllLanes, far);

@@ -10,6 +10,7 @@ namespace jax_flash {
 
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 using scalar::fast_exp2;
 using scalar::kLog2E;
 using scalar::reinterpret;

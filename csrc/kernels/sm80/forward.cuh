@@ -64,7 +64,6 @@ inline void run(const Params& p) {
     UNROLL for (int f = 0; f < kFragments; ++f) {
       float factors[2];
       p.outputs.close_rows(call, item, first_row(f), softmax[f], factors);
-      if (p.splits.count > 1 && count <= 0) continue;
       scale_rows(output[f], factors);
       p.outputs.store(call, item, first_row(f), feature, factors, output[f], nullptr);
     }

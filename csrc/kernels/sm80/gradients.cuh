@@ -9,35 +9,40 @@ namespace jax_flash {
 
 using Keys = KeyTiles<kValueDim>;
 
-// Gives a step's weights, and the cotangents of what `derivative` differentiates the score by.
+// Gives the weights, and the cotangents of what `derivative` differentiates the score by, for
+// kRowsAtOnce of a step's queries from `first` on.
 template <bool kTransposed, bool kDerivativeVaries, int N, class Derivative>
-inline void differentiate_step(const Call& call, const Step& step, const QueryTiles& queries,
+inline void differentiate_step(const Call& call, Step step, const QueryTiles& queries, int first,
                                const Keys& keys, float (&weights)[kFragments][N],
                                float (&cotangents)[kFragments][N], Derivative derivative) {
+  const auto& query = queries.query.rows_from<kRowsAtOnce>(first);
+  const auto& out_cotangent = queries.out_cotangent.rows_from<kRowsAtOnce>(first);
   if constexpr (kTransposed) {
-    multiply_rows(weights, keys.key, queries.query);
-    if constexpr (kMakesKeys) multiply_rows(cotangents, keys.value, queries.out_cotangent);
+    multiply_rows(weights, keys.key, query);
+    if constexpr (kMakesKeys) multiply_rows(cotangents, keys.value, out_cotangent);
   } else {
-    multiply_rows(weights, queries.query, keys.key);
-    multiply_rows(cotangents, queries.out_cotangent, keys.value);
+    multiply_rows(weights, query, keys.key);
+    multiply_rows(cotangents, out_cotangent, keys.value);
   }
+  step.row += first;
   const auto tile = [&](int f) {
-    return ScoreGradients<kTransposed>{{call, step, nullptr, first_row(f)}, queries.terms};
+    return ScoreGradients<kTransposed>{{call, step, nullptr, first_row(f)},
+                                       queries.terms + first / 2};
   };
-  const bool far = tile(0).is_any_far();
+  const bool far = tile(0).template is_any_far<kRowsAtOnce>();
   UNROLL for (int f = 0; f < kFragments; ++f) {
     tile(f).template differentiate<kDerivativeVaries>(
         weights[f], cotangents[f], step.flags & kPartial, derivative, [] {}, far);
   }
 }
 
-// sum += x @ right[:, first:]
-template <int N, int M, class Tile>
-inline void round_and_accumulate(float (&sum)[kFragments][N], const float (&x)[kFragments][M],
-                                 const Tile& right, int first) {
-  Pair<Element> rounded[kFragments][M / 2];
-  UNROLL for (int f = 0; f < kFragments; ++f) round_to_operand(x[f], rounded[f]);
-  accumulate(sum, rounded, right, first);
-}
+template <int N>
+struct Rounded {
+  Pair<Element> pairs[kFragments][N / 2];
+
+  explicit Rounded(const float (&x)[kFragments][N]) {
+    UNROLL for (int f = 0; f < kFragments; ++f) round_to_operand(x[f], pairs[f]);
+  }
+};
 
 }  // namespace jax_flash

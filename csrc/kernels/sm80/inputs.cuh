@@ -20,10 +20,45 @@ struct Source {
   Sequences shape;
   BatchStrides batch;
 
-  i64 start(const Call& call, int example, int position, int head) const {
-    return shape.window(call.batch.locate(example, batch), position, head).offset;
+  template <class Format>
+  auto locate(const Call& call, int example, int position, int head) const {
+    const Window window = shape.window(call.batch.locate(example, batch), position, head);
+    return static_cast<const typename Format::Bits*>(data) + window.offset;
   }
-  int stride() const { return shape.heads * shape.features; }
+};
+
+// Where the keys of a step's tile lie. Those outside `wanted` read as zeros.
+class KeyRows {
+ public:
+  KeyRows(const Call& call, const Step& step, Range wanted)
+      : skipped(max(wanted.begin - step.column, 0)),
+        count(max(wanted.end - step.column - int(skipped), 0)) {
+    if constexpr (kIsLookedUp) {
+      UNROLL for (int i = 0; i < kRowsPerLane; ++i) {
+        const int row = 32 * i + lane();
+        const Point at{call, step.example, 0, 0, step.column + row};
+        const int index = kIsPaged ? key_slot(at) : row;
+        indices[i] = (row - skipped < count) & !is_padding_key(at) ? index : -1;
+      }
+    }
+  }
+
+  RowSource operator()(u32 row) const {
+    if constexpr (!kIsLookedUp) return {row, row - skipped < count};
+    int index = -1;
+    UNROLL for (int i = 0; i < kRowsPerLane; ++i) {
+      const int shared = __shfl_sync(kAllLanes, indices[i], row);
+      if (kRowsPerLane == 1 || row / 32 == i) index = shared;
+    }
+    return {u32(index), index >= 0};
+  }
+
+ private:
+  // Then each row is looked up by one lane, rather than by all that copy a piece of it.
+  static constexpr bool kIsLookedUp = kIsPaged || (kHasKeyPadding && kHasTileMap);
+  static constexpr int kRowsPerLane = ceil_div(kTileColumns, 32);
+  u32 skipped, count;
+  int indices[kRowsPerLane];
 };
 
 struct Inputs {
@@ -34,30 +69,25 @@ struct Inputs {
 
   template <class Tile>
   void load_queries(const Step& step, const Source& source, Tile& tile) const {
-    const i64 start = source.start(call, step.example, step.row, step.head);
-    const int rows = min(step.band.rows - step.row, kTileRows);
-    tile.template load<Element>(source.data, source.shape.features, [&](u32 tile_row) {
-      const int row = tile_row / kPack;
-      return RowSource{
-          start + i64{row} * source.stride() + tile_row % kPack * source.shape.features,
-          row < rows && !is_padding_query(Point{call, step.example, 0, step.row + row})};
-    });
+    const int first = step.row, example = step.example,
+              rows = min(step.band.rows - first, kTileRows);
+    const int features = source.shape.features;
+    tile.load(source.locate<Element>(call, example, first, step.head), features, features,
+              [&](u32 tile_row) {
+                const int row = tile_row / kPack;
+                return RowSource{
+                    row * source.shape.heads + tile_row % kPack,
+                    row < rows && !is_padding_query(Point{call, example, 0, first + row})};
+              });
   }
 
-  // Keys outside `wanted` read as zeros.
   template <class Tile>
-  void load_keys(const Step& step, Range wanted, const Source& source, Tile& tile,
+  void load_keys(const Step& step, const KeyRows& rows, const Source& source, Tile& tile,
                  int feature = 0) const {
-    const int first = step.column, example = step.example;
-    const i64 start =
-        source.start(call, example, kIsPaged ? 0 : first, u32(step.head) / call.group) + feature;
-    const u32 skipped = max(wanted.begin - first, 0),
-              count = max(wanted.end - first - int(skipped), 0);
-    tile.template load<Cached>(source.data, source.shape.features - feature, [&](int row) {
-      const Point at{call, example, 0, 0, first + row};
-      return RowSource{start + i64{kIsPaged ? key_slot(at) : row} * source.stride(),
-                       row - skipped < count && !is_padding_key(at)};
-    });
+    const Sequences& shape = source.shape;
+    const auto* const first = source.locate<Cached>(call, step.example, kIsPaged ? 0 : step.column,
+                                                    u32(step.head) / call.group);
+    tile.load(first + feature, shape.heads * shape.features, shape.features - feature, rows);
   }
 };
 
@@ -77,7 +107,7 @@ struct QueryTiles {
     in.load_queries(step, in.query, query);
     in.load_queries(step, in.out_cotangent, out_cotangent);
     const i64 row = in.call.flat_head(step.example, step.head) * in.padded_rows + step.row;
-    for (u32 piece = threadIdx.x; piece < sizeof(terms) / 16; piece += kThreads) {
+    NO_UNROLL for (u32 piece = threadIdx.x; piece < sizeof(terms) / 16; piece += kThreads) {
       copy_piece(reinterpret_cast<uint4*>(terms) + piece,
                  reinterpret_cast<const uint4*>(in.terms + (row >> 1)) + piece, true);
     }
@@ -96,8 +126,9 @@ struct KeyTiles {
   Tile<kTileColumns, kValueColumns> value;
 
   void load(const Inputs& in, const Step& step, Range wanted, int feature = 0) {
-    in.load_keys(step, wanted, in.key, key);
-    in.load_keys(step, wanted, in.value, value, feature);
+    const KeyRows rows(in.call, step, wanted);
+    in.load_keys(step, rows, in.key, key);
+    in.load_keys(step, rows, in.value, value, feature);
   }
 
   void convert() {

@@ -37,7 +37,7 @@ inline void run(const Params& p) {
         [&](const Step& step, Stage& stage) {
           float weights[kFragments][kTileColumns / 2], cotangents[kFragments][kTileColumns / 2];
           differentiate_step<false, kPartialVaries>(
-              call, step, stage.queries, stage.keys, weights, cotangents,
+              call, step, stage.queries, 0, stage.keys, weights, cotangents,
               [](const auto& at) { return score_partial(at); });
           UNROLL for (int f = 0; f < kFragments; ++f) {
             UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sum[f][i] += cotangents[f][i];

@@ -53,9 +53,9 @@ inline void mma(Float32, float* sum, const u32 (&a)[4], u32 b0, u32 b1) {
   UNROLL for (int i = 0; i < 4; ++i) sum[i] += large[i] + (first[i] + second[i]);
 }
 
-template <int N>
-inline void clear(float (&x)[kFragments][N]) {
-  UNROLL for (int f = 0; f < kFragments; ++f) clear(x[f]);
+template <int F, int N>
+inline void clear(float (&x)[F][N]) {
+  UNROLL for (int f = 0; f < F; ++f) clear(x[f]);
 }
 
 // The first of the held tile's rows in the warp's fragment f.
@@ -86,12 +86,12 @@ inline void multiply_rows(float (&result)[kFragments][kRightRows / 2],
 }
 
 // sum += left @ right[:, first : first + 2 * N]
-template <int N, int kDepth, int kColumns, class Packed>
-inline void accumulate(float (&sum)[kFragments][N], const Packed (&left)[kFragments][kDepth / 4],
+template <int F, int N, int kDepth, int kColumns, class Packed>
+inline void accumulate(float (&sum)[F][N], const Packed (&left)[F][kDepth / 4],
                        const Tile<kDepth, kColumns>& right, int first) {
   UNROLL for (int depth = 0; depth < kDepth; depth += kProductDepth) {
-    u32 a[kFragments][4];
-    UNROLL for (int f = 0; f < kFragments; ++f) {
+    u32 a[F][4];
+    UNROLL for (int f = 0; f < F; ++f) {
       UNROLL for (int i = 0; i < 4; ++i) {
         if constexpr (sizeof(Packed) == 4) {
           a[f][i] = left[f][depth / 4 + i];
@@ -115,11 +115,25 @@ inline void accumulate(float (&sum)[kFragments][N], const Packed (&left)[kFragme
         UNROLL for (int i = 0; i < 4; ++i) b[i] =
             mine[(depth + i % 2) * right.kStride + column + i / 2 * 8];
       }
-      UNROLL for (int f = 0; f < kFragments; ++f) {
+      UNROLL for (int f = 0; f < F; ++f) {
         mma(Element{}, &sum[f][column / 2], a[f], b[0], b[1]);
         mma(Element{}, &sum[f][column / 2 + 4], a[f], b[2], b[3]);
       }
     }
+  }
+}
+
+// result = left[:, row : row + 16 * F].T @ right[:, column : column + 2 * N], in 16 bits
+template <int F, int N, int kDepth, int kLeftColumns, class Right>
+inline void multiply_columns(float (&result)[F][N], const Tile<kDepth, kLeftColumns>& left, int row,
+                             const Right& right, int column) {
+  const auto* const mine = &left.rows[lane() % 8 + lane() / 16 * 8][row + lane() / 8 % 2 * 8];
+  clear(result);
+  UNROLL for (int depth = 0; depth < kDepth; depth += 16) {
+    u32 a[F][4];
+    UNROLL for (int f = 0; f < F; ++f)
+        load_matrices<true>(a[f], mine + depth * left.kStride + 16 * f);
+    accumulate(result, a, right.template rows_from<16>(depth), column);
   }
 }
 

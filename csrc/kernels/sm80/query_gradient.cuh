@@ -31,10 +31,10 @@ inline void run(const Params& p) {
         [&](const Step& step, Keys& keys) { keys.load(p.in, step, keys_in_reach(step)); },
         [&](const Step& step, Keys& keys) {
           float weights[kFragments][kTileColumns / 2], cotangents[kFragments][kTileColumns / 2];
-          differentiate_step<false, kSlopeVaries>(call, step, shared.queries, keys, weights,
+          differentiate_step<false, kSlopeVaries>(call, step, shared.queries, 0, keys, weights,
                                                   cotangents,
                                                   [](const auto& at) { return score_slope(at); });
-          round_and_accumulate(sum, cotangents, keys.key, feature);
+          accumulate(sum, Rounded(cotangents).pairs, keys.key, feature);
         });
 
     const Step item = candidate(0);

@@ -9,6 +9,7 @@
 #include "sm90/inputs.cuh"
 #include "sm90/products.cuh"
 #include "sm90/query_sums.cuh"
+#include "sm90/step_queue.cuh"
 
 namespace jax_flash {
 

@@ -1,12 +1,7 @@
-// Sums the queries' gradient across blocks in a fixed order, so that every run gives the same bits.
-//
-// The column tiles that a row tile visits take turns by rank. The first stores its share in
-// float32, the next ones add theirs, and the final one loads the sum, adds its own and rounds the
-// result. A turn only ever waits for an item with an earlier ticket, which some block is already
-// running.
+// Takes the consumers' shares of the queries' gradient through their turns; see common/turns.cuh.
 #pragma once
 
-#include "sm90/step_queue.cuh"
+#include "common/turns.cuh"
 #include "sm90/tiles.cuh"
 
 namespace jax_flash {
@@ -18,13 +13,6 @@ inline constexpr int kShareColumns = kKeyDim < 64 ? kKeyDim : 64;
 // In the order of the consumers' registers.
 struct alignas(128) Share {
   float4 warps[kConsumerWarps][kShareColumns / 8][32];
-};
-
-struct QueryGradient {
-  void* rounded;
-  Share* sums;
-  u32* counters;  // the ticket, then whose turn it is at each tile
-  Sequences shape;
 };
 
 // Two writer warps take alternate steps, because a turn takes several trips to L2.
@@ -64,16 +52,14 @@ struct QuerySums {
   // One thread calls this for step n.
   void write(const Call& call, const QueryGradient& to, const Step& step, u32 n, Share& share) {
     const int flags = step.flags;
-    const u32 rank = flags >> kRankShift;
-    const i64 tile =
-        call.flat_head(step.example, step.head) * call.row_tiles() + u32(step.row) / kTileRows;
-    u32* const turn = to.counters + 1 + tile;
-    float* const sum = reinterpret_cast<float*>(to.sums + tile);
+    const Turn turn = to.turn(call, step);
+    const u32 rank = turn.rank;
+    float* const sum = to.sums + to.tile(call, step) * (sizeof(Share) / 4);
     const float* const staged = reinterpret_cast<const float*>(&share);
 
     drained.wait_for_previous(n + 2 - kShareStages);
     if (flags & kFinalKeys && rank > 0) {
-      await_turn(turn, rank);
+      await_turn(turn);
       ready[n].arrive_expecting(sizeof(share));
       load_bytes(&share, sum, sizeof(share), ready[n]);
     } else {
@@ -81,7 +67,7 @@ struct QuerySums {
     }
 
     const bool passes_on = (flags & (kVisited | kFinalKeys)) == kVisited;
-    if (passes_on && rank > 0) await_turn(turn, rank);
+    if (passes_on && rank > 0) await_turn(turn);
     filled.wait(n);
     if (passes_on) {
       if (rank == 0) {
@@ -97,16 +83,13 @@ struct QuerySums {
     if (passes_on) {
       ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
       ptx::fence_proxy_async(ptx::space_global);
-      asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(turn), "r"(rank + 1) : "memory");
+      turn.pass();
     }
   }
 
  private:
-  static void await_turn(const u32* turn, u32 rank) {
-    u32 current;
-    do {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(current) : "l"(turn) : "memory");
-    } while (current != rank);
+  static void await_turn(const Turn& turn) {
+    turn.await();
     ptx::fence_proxy_async(ptx::space_global);
   }
 };
