@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_flash import core
-from jax_flash.arguments import Options, check_inputs, check_options
+from jax_flash.arguments import Options, check_implementation, check_inputs, check_options
 from jax_flash.describe import describe
 from jax_flash.draft import Draft, make_draft
 from jax_flash.ir.captures import AnyArray
@@ -138,8 +138,7 @@ def attend_draft(
     forward_mode: bool = False,
 ) -> Any:
     """Runs a call whose arrays are checked. With paging, `key` and `value` are the pages."""
-    if implementation not in (None, "cuda", "xla"):
-        raise ValueError(f'`implementation` must be None, "cuda" or "xla", not {implementation!r}.')
+    check_implementation(implementation)
     return (_attend_cached if draft.is_cacheable else _attend)(
         query,
         key,

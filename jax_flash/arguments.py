@@ -58,12 +58,19 @@ def as_array(name: str, value: Any) -> AnyArray:
     return array
 
 
+def check_implementation(implementation: Any) -> None:
+    if implementation not in (None, "cuda", "xla"):
+        raise ValueError(f'`implementation` must be None, "cuda" or "xla", not {implementation!r}.')
+
+
 def check_inputs(query: Any, key: Any, value: Any) -> tuple[AnyArray, AnyArray, AnyArray]:
     query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
     layout = "`query` is (..., T, N, H), `key` (..., S, K, H) and `value` (..., S, K, Hv)"
     shapes = f"but their shapes are {query.shape}, {key.shape} and {value.shape}"
     if min(query.ndim, key.ndim, value.ndim) < 3:
         raise ValueError(f"{layout}, {shapes}. Each needs a length, a heads and a feature axis.")
+    if query.ndim == key.ndim - 1 and query.shape[:-2] == key.shape[:-3]:
+        raise ValueError(f"{layout}, {shapes}. A single query token needs an axis of T = 1.")
     if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
         raise ValueError(f"{layout} with equal batch axes, {shapes}. Broadcast them first.")
     if key.shape[-3:-1] != value.shape[-3:-1]:
@@ -205,7 +212,9 @@ def _broadcastable(name: str, array: AnyArray, shape: tuple[int, ...], meaning: 
     pairs = zip(reversed(array.shape), reversed(shape), strict=False)
     if array.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
         wanted = f"broadcast to {meaning} = {shape}" if shape else f"be {meaning}"
-        raise ValueError(f"`{name}` must {wanted}, but its shape is {array.shape}.")
+        lacks_axes = 0 < array.ndim < len(shape) and array.shape[0] == shape[0]
+        advice = " If its first axis is the batch, add axes of 1 after it." if lacks_axes else ""
+        raise ValueError(f"`{name}` must {wanted}, but its shape is {array.shape}.{advice}")
     return array
 
 

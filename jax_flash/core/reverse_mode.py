@@ -51,6 +51,19 @@ class Wanted(NamedTuple):
         return cls(positions(perturbed.score_operands), positions(perturbed.output_operands))
 
 
+def pack_flags(primals: Any) -> Any:
+    """Which of a forward rule's arguments are perturbed, as a residual.
+
+    JAX keeps one residual structure for all uses of a traced call, whatever each perturbs, so the
+    flags cannot be static. They travel in the shapes of empty arrays.
+    """
+    return jax.tree.map(lambda primal: np.zeros((0, int(primal.perturbed)), bool), primals)
+
+
+def unpack_flags(flags: Any) -> Any:
+    return jax.tree.map(lambda flag: bool(flag.shape[-1]), flags)
+
+
 def name_outputs(outputs: Outputs) -> Outputs:
     names = (OUTPUT_NAME, RESIDUAL_NAME, RESIDUAL_NAME, OUTPUT_NAME, OUTPUT_NAME)
     return Outputs(*map(checkpoint_name, outputs, names))
@@ -140,10 +153,7 @@ def attend_in_reverse_mode(request: Request, inputs: Inputs) -> Results:
 
 
 def _forward_rule(request: Request, primals: Inputs) -> tuple[Results, tuple[Inputs, Saved, Any]]:
-    inputs = custom_vjp_primal_tree_values(primals)
-    # JAX keeps one residual structure for all uses of a traced call, whatever each perturbs, so
-    # the flags cannot be static. They travel in the shapes of empty arrays.
-    flags = jax.tree.map(lambda primal: np.zeros((0, int(primal.perturbed)), bool), primals)
+    inputs, flags = custom_vjp_primal_tree_values(primals), pack_flags(primals)
     results, saved = run_forward_and_save(request, inputs)
     return results, (inputs, saved, flags)
 
@@ -152,7 +162,7 @@ def _backward_rule(
     request: Request, kept: tuple[Inputs, Saved, Any], cotangents: Results
 ) -> tuple[Inputs]:
     inputs, saved, flags = kept
-    wanted = Wanted.from_flags(jax.tree.map(lambda flag: flag.shape[-1], flags))
+    wanted = Wanted.from_flags(unpack_flags(flags))
     out, residual = (None if isinstance(c, SymbolicZero) else c for c in cotangents)
     return (run_backward(request, inputs, saved, wanted, out, residual),)
 
