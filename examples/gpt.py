@@ -24,6 +24,8 @@ class GPT:
     # Takes the arguments of `jax_flash.attention`.
     attention: Callable[..., Array]
     attention_dtype: DTypeLike
+    # For training: puts a (B, T) array in the order, and on the devices, that `attention` expects.
+    arrange: Callable[[Array], Array] = lambda x: x
 
     def init(self, key: Array) -> Params:
         width = self.heads * self.head_dim
@@ -79,8 +81,10 @@ class GPT:
 
     def loss(self, params: Params, tokens: Array, dropout_key: Array) -> Array:
         """The mean cross-entropy of each token after the first."""
-        log_p = jax.nn.log_softmax(self.logits(params, tokens[:, :-1], dropout_key))
-        return -(log_p * jax.nn.one_hot(tokens[:, 1:], self.vocabulary)).sum(axis=-1).mean()
+        inputs, targets = self.arrange(tokens[:, :-1]), self.arrange(tokens[:, 1:])
+        positions = self.arrange(jnp.arange(inputs.shape[1])[None])
+        log_p = jax.nn.log_softmax(self.logits(params, inputs, dropout_key, positions))
+        return -(log_p * jax.nn.one_hot(targets, self.vocabulary)).sum(axis=-1).mean()
 
     def sample(self, params: Params, prompt: Array, key: Array, count: int) -> Array:
         """Continues `prompt`, always looking back over as many tokens as it has."""

@@ -1,7 +1,9 @@
-"""Ways to spread a training step over devices. The model and its attention call do not change."""
+"""Ways to spread a training step over devices. Only `ring` needs another attention call."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ import numpy as np
 import optax
 from gpt import GPT, Params
 from jax import Array
+
+import jax_flash
 
 
 class State(NamedTuple):
@@ -60,7 +64,30 @@ def pmap(model: GPT, optimizer: Any, params: Params) -> Trainer:
     return Trainer(jax.tree.map(lambda x: np.stack([x] * count), state), step, fetch)
 
 
-MODES = {mode.__name__: mode for mode in (single, sharded, pmap)}
+def ring(model: GPT, optimizer: Any, params: Params) -> Trainer:
+    """Splits every sequence among the devices, for a model whose attention is `ring_attention`.
+
+    It draws the dropout masks that one device would.
+    """
+    count = jax.device_count()
+    mesh = jax.make_mesh((count,), ("ring",), (jax.sharding.AxisType.Auto,))
+    by_token = jax.P(None, "ring")
+
+    def arrange(x: Array) -> Array:
+        # The rest of the model treats each token alone, so the zigzag order is never undone.
+        x = jax_flash.to_zigzag(x, count)
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, by_token))
+
+    def attention(q: Array, k: Array, v: Array, **options: Any) -> Array:
+        local = functools.partial(model.attention, axis_name="ring", layout="zigzag", **options)
+        return jax.shard_map(local, mesh=mesh, in_specs=by_token, out_specs=by_token)(q, k, v)
+
+    split = dataclasses.replace(model, attention=attention, arrange=arrange)
+    trainer = single(split, optimizer, params)
+    return trainer._replace(state=jax.device_put(trainer.state, jax.NamedSharding(mesh, jax.P())))
+
+
+MODES = {mode.__name__: mode for mode in (single, sharded, pmap, ring)}
 
 
 def _make_step(model: GPT, optimizer: Any, mean_over: str | None = None) -> Callable[..., Any]:

@@ -76,8 +76,10 @@ def configure() -> tuple[argparse.Namespace, str]:
         parser.error(f"cannot read {options.file} as UTF-8 text: {error}")
     if len(text) <= options.length:
         parser.error(f"the text has {len(text)} characters, too few for --length {options.length}")
-    if options.mode != "single" and options.batch % jax.device_count():
+    if options.mode in ("sharded", "pmap") and options.batch % jax.device_count():
         parser.error(f"--batch must be a multiple of the {jax.device_count()} devices")
+    if options.mode == "ring" and options.length % (2 * jax.device_count()):
+        parser.error(f"--length must be a multiple of twice the {jax.device_count()} devices")
     if options.head_dim % 2:
         parser.error("--head-dim must be even")
     if not 0 <= options.dropout < 1:
@@ -128,10 +130,15 @@ def main() -> None:
     count = 1 if options.mode == "single" else jax.device_count()
     print(f"Training on {len(text):,} characters, on {count} x {jax.devices()[0].device_kind}")
 
-    params, losses = train(model, tokens, options, "jax_flash")
+    is_ring = options.mode == "ring"
+    in_ring = functools.partial(jax_flash.ring_attention, implementation=options.implementation)
+    trained = dataclasses.replace(model, attention=in_ring) if is_ring else model
+    params, losses = train(trained, tokens, options, "jax_flash")
     curves = {"jax_flash": losses}
     if options.compare:
         reference = dataclasses.replace(model, attention=jax_flash.reference_attention)
+        # The reference has no ring, so it sees whole sequences on one device.
+        options.mode = "single" if is_ring else options.mode
         _, curves["reference"] = train(reference, tokens, options, "reference")
     print_curves(curves, options.steps)
     if options.compare:

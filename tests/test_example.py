@@ -48,6 +48,12 @@ def test_data_and_tensor_parallelism_match_one_device():
     np.testing.assert_allclose(sharded, train("--sample 0")[0][0], atol=0.01)
 
 
+def test_ring_matches_one_device():
+    (ring,), output = train("--mode ring --cpu-devices 2 --sample 0")
+    assert "on 2 x cpu" in output
+    np.testing.assert_allclose(ring, train("--sample 0")[0][0], atol=0.01)
+
+
 def test_pmap_differs_from_one_device_only_by_its_dropout_masks():
     (mapped,), _ = train("--mode pmap --cpu-devices 4 --sample 0")
     np.testing.assert_allclose(mapped, train("--sample 0")[0][0], atol=0.05)
