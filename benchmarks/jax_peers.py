@@ -205,7 +205,8 @@ class Runner:
     def to_host(self, results: Arrays) -> Arrays:
         return jax.device_get(results)
 
-    def kernel_times(self, call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
+    @staticmethod
+    def kernel_times(call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
         """The name and microseconds of each kernel that `repeats` calls launch."""
         from jax.experimental.mosaic.gpu import profiler
 

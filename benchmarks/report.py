@@ -20,14 +20,14 @@ def header(names: Sequence[str]) -> str:
     if len(names) > 1:
         titles += [column.capitalize() for column in _COLUMNS]
         legend += " Ratios are the best peer's time over ours, so above 1 we are faster."
-    return f"{legend}\n\n{_line(titles)}\n{_line(['---'] * len(titles))}"
+    return f"{legend}\n\n{table_line(titles)}\n{table_line(['---'] * len(titles))}"
 
 
 def table_row(workload: str, row: Row, names: Sequence[str]) -> str:
     cells = [workload, *(_cell(row[name]) if name in row else "" for name in names)]
     if len(names) > 1:
         cells += [_ratio(row, column) for column in _COLUMNS]
-    return _line(cells)
+    return table_line(cells)
 
 
 def failures(rows: Mapping[str, Row]) -> Iterator[str]:
@@ -78,5 +78,5 @@ def _ratio(row: Row, column: str) -> str:
     return f"{times[best] / ours:.2f} {best}"
 
 
-def _line(cells: Iterable[str]) -> str:
+def table_line(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"

@@ -24,7 +24,7 @@ REPEATS = 10
 
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 # Matrix products go to cuBLAS, which needs no tuning. CUDA graphs would not change kernel times.
-_XLA_FLAGS = (
+XLA_FLAGS = (
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_gpu_enable_command_buffer="
 )
 
@@ -92,7 +92,7 @@ def _serve(pipe: Connection, peer_name: str, todo: Sequence[Workload], method: M
     os.environ.update(_ENVIRONMENT | peer.environment)
     if any(w.sm80 for w in todo):
         os.environ["JAX_FLASH_KERNELS"] = "sm80"
-    os.environ["XLA_FLAGS"] = f"{_XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     module = importlib.import_module(f"benchmarks.{peer.framework}_peers")
     runner = module.Runner(getattr(module, peer.function), {w: peer.passes_of(w) for w in todo})
     method = dataclasses.replace(method, wall_time=method.wall_time or not runner.on_gpu)
