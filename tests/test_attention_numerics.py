@@ -58,6 +58,23 @@ def test_running_maximum(backend, H):
     check_each(backend, calls)
 
 
+@pytest.mark.parametrize("H", [64, gpu(128), gpu(256)])
+def test_rows_far_from_zero_leave_their_peaked_neighbours_alone(backend, H):
+    bias = np.zeros((150, 300), np.float32)
+    bias[::37], bias[6] = -1e3, 1e3
+    call = random_call(1, 150, 300, H=H, bias=bias)
+    check(backend, call.replace(q=call.q * bfloat16.type(4)))
+
+
+def test_nan_sink_leaves_no_stale_gradient_in_padding(backend):
+    lengths, sinks = np.array([100], np.int32), np.array([np.nan, 0], np.float32)
+    results = run(backend, random_call(1, 400, query_seq_lengths=lengths, sinks=sinks))
+    dq = results["dq"].astype(np.float32)
+    assert np.isnan(dq[0, :100, 0]).all()
+    assert np.isfinite(dq[0, :, 1]).all()
+    assert (np.isnan(dq[0, 100:]) | (dq[0, 100:] == 0)).all()
+
+
 @pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
 def test_peaked_softmax(backend, dtype):
     call = random_call(1, 400, dtype=dtype, is_causal=True)

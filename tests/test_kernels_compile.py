@@ -144,7 +144,7 @@ def test_decoding_from_fp8_pages_splits_and_merges(lower, arch):
 
 def test_plain_training_is_three_custom_calls_and_nothing_else(lower):
     text, _ = lower("sm_90a", attend(is_causal=True), *qkv(128, K=2))
-    operations = re.findall(r"stablehlo\.(?!constant)(\w+)(?: @(\w+))?", text)
+    operations = re.findall(r"= stablehlo\.(?!constant)(\w+)(?: @(\w+))?", text)
     assert operations == [("custom_call", launch.FFI_TARGET)] * 3
 
 
@@ -166,3 +166,23 @@ def test_gpus_before_ampere_are_refused_by_name(lower, monkeypatch):
         text, kernels = lower("sm_75", jax_flash.attention, *qkv(64, T=64))
     assert not kernels
     assert launch.FFI_TARGET not in text
+
+
+def test_gradient_of_a_table_indexed_by_the_score_is_left_to_xla(lower):
+    def binned(q, k, v, table):
+        def score_mod(score, b, h, q_idx, kv_idx):
+            return score + table[jnp.clip((score * 2 + 4).astype(jnp.int32), 0, 7)]
+
+        return jax_flash.attention(q, k, v, score_mod=score_mod)
+
+    with pytest.warns(UserWarning, match="indexes by the score"):
+        _, kernels = lower("sm_90a", binned, *qkv(64, T=64), np.zeros(8, np.float32))
+    assert names(kernels) == ["sm90_forward"]
+
+
+def test_more_tiles_than_a_grid_holds_are_refused_with_the_limit(lower):
+    def packed(q, k, v):
+        return attend(segment_ids=jnp.arange(q.shape[1])[None] // 1000)(q, k, v)
+
+    with pytest.raises(ValueError, match=r"tile_map kernel, and the limit is 2\^31 - 1"):
+        lower("sm_90a", packed, *qkv(64, B=1, T=12_000_000, N=1, K=1), train=False)

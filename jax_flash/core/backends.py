@@ -51,7 +51,7 @@ class Executor:
         wanted: tuple[int, ...],
     ) -> Gradients:
         problem, inputs = self.localise(problem, inputs)
-        if kernels := self._kernels(problem, inputs, is_backward=True):
+        if kernels := self._kernels(problem, inputs, wanted):
             return kernels.backward(problem, inputs, saved, cotangents, wanted)
         return xla.backward(problem, inputs, saved, cotangents, wanted, self._schedule())
 
@@ -60,14 +60,14 @@ class Executor:
         return dataclasses.replace(schedule, reversible=self.reversed)
 
     def _kernels(
-        self, problem: Problem, inputs: Inputs, is_backward: bool = False
+        self, problem: Problem, inputs: Inputs, wanted: tuple[int, ...] | None = None
     ) -> ModuleType | None:
         if self.implementation == "xla" or self.differentiated or self.platform != "cuda":
             return None
         # Imported here so that the other platforms need no CUDA package.
         from jax_flash.cuda import backend
 
-        reason = backend.why_unsupported(problem, inputs, is_backward)
+        reason = backend.why_unsupported(problem, inputs, wanted)
         if reason is None:
             return backend
         if self.implementation == "cuda":

@@ -13,6 +13,7 @@ from jax_flash.cuda.forward_pass import forward
 from jax_flash.cuda.layout import Sizes
 from jax_flash.cuda.source import FLOAT_FORMATS, FORMATS
 from jax_flash.cuda.translate import why_untranslatable
+from jax_flash.ir.expr import walk
 from jax_flash.problem import Inputs, Problem
 
 __all__ = ["backward", "forward", "why_unsupported"]
@@ -24,12 +25,24 @@ _MAX_TILES = 2**30
 _MAX_OPERANDS = 32
 
 
-def why_unsupported(problem: Problem, inputs: Inputs, is_backward: bool = False) -> str | None:
+def why_unsupported(
+    problem: Problem, inputs: Inputs, wanted: tuple[int, ...] | None = None
+) -> str | None:
+    """For the forward pass, or for a backward pass with these operands' gradients `wanted`."""
     return (
         _why_not_this_gpu()
         or _why_not_these_types(problem, inputs)
-        or _why_not_these_sizes(problem, inputs, is_backward)
+        or _why_not_these_sizes(problem, inputs, is_backward=wanted is not None)
+        or _why_not_these_gradients(problem, wanted or ())
     )
+
+
+def _why_not_these_gradients(problem: Problem, wanted: tuple[int, ...]) -> str | None:
+    for site, _ in problem.score.partials if problem.score else ():
+        # A table's terms are summed in registers, long before the scores could place them.
+        if site.detail in wanted and any(expr.op == "input" for expr in walk(site)):
+            return "the kernels have no gradient for an array that a mod indexes by the score"
+    return None
 
 
 def _why_not_this_gpu() -> str | None:

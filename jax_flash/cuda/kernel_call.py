@@ -111,7 +111,7 @@ class KernelCall:
     ) -> dict[Result, Array]:
         """Runs a kernel whose `Params` are the inputs, the order, and then `params`."""
         logger.debug("%s runs with %s and %s", name, self.tiling, order)
-        blocks = order.units * order.tiles * self.tiling.slices
+        blocks = _within_a_grid(order.units * order.tiles * self.tiling.slices, name)
         if self.is_hopper:
             # These blocks stay, and draw one item after another.
             blocks = min(blocks, target().multiprocessors)
@@ -171,6 +171,7 @@ class KernelCall:
         words = 2 * ceil_div(self.column_tiles, 32)
         bits = Result((*batch_shape, heads, self.row_tiles, words), np.uint32, zeroed=True)
         variant = self.variant.visibility()
+        blocks = math.prod(bits.shape[:-1]) * ceil_div(self.column_tiles, _TILE_MAP_WARPS)
         return launch_header(
             "common/tile_map",
             variant,
@@ -179,9 +180,19 @@ class KernelCall:
                 "call": call_params(variant, bits),
                 "batch": variant.layout.batch.shape_params(batch_shape),
             },
-            blocks=math.prod(bits.shape[:-1]) * ceil_div(self.column_tiles, _TILE_MAP_WARPS),
+            blocks=_within_a_grid(blocks, "tile_map"),
             threads=32 * _TILE_MAP_WARPS,
         )[bits]
+
+
+def _within_a_grid(items: int, name: str) -> int:
+    """Only what grows with T x S can be this many: a tile map, or a table's gradient."""
+    if items >= 2**31:
+        raise ValueError(
+            f"This call needs {items} items of the {name} kernel, and the limit is 2^31 - 1. "
+            "Use fewer examples or tokens in one call."
+        )
+    return items
 
 
 def _array_params(items: list[Any]) -> dict[str, Any]:

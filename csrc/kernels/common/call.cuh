@@ -14,7 +14,8 @@ struct BatchShape {
   // The position that a flat index over this shape has in an array with these strides.
   int locate(u32 index, const BatchStrides& array) const {
     int position = 0;
-    UNROLL for (int axis = kBatchRank - 1; axis > 0; --axis) {
+    UNROLL
+    for (int axis = kBatchRank - 1; axis > 0; --axis) {
       position += index % sizes[axis] * array.strides[axis];
       index /= sizes[axis];
     }

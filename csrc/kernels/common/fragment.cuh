@@ -22,18 +22,21 @@ inline float quad_max(float x) {
 
 template <int N>
 inline void clear(float (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) x[i] = 0;
+  UNROLL
+  for (int i = 0; i < N; ++i) x[i] = 0;
 }
 
 template <int N>
 inline void scale_rows(float (&x)[N], const float (&factors)[2]) {
-  UNROLL for (int i = 0; i < N; ++i) x[i] *= factors[half_of(i)];
+  UNROLL
+  for (int i = 0; i < N; ++i) x[i] *= factors[half_of(i)];
 }
 
 // Rounds a product so that it can be the left operand of the next.
 template <int N>
 inline void round_to_operand(const float (&x)[2 * N], Pair<Element> (&operand)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) operand[i] = Element::pack(x[2 * i], x[2 * i + 1]);
+  UNROLL
+  for (int i = 0; i < N; ++i) operand[i] = Element::pack(x[2 * i], x[2 * i + 1]);
 }
 
 // Stores four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
@@ -102,7 +105,8 @@ template <class Format, int N, class MakePair>
 inline void store_pairs(void* array, const Window& to, Transposer* transposer, MakePair pair) {
   auto* const elements = static_cast<typename Format::Bits*>(array);
   if constexpr (sizeof(*elements) != 2 || !kIsHopper) {
-    UNROLL for (int i = 0; i < N; i += 2) {
+    UNROLL
+    for (int i = 0; i < N; i += 2) {
       const int row = lane_row() + 8 * half_of(i), column = lane_column() + offset_of(i);
       const Pair<Format> packed = pair(i);
       if (row < to.rows && column < to.columns) {
@@ -112,18 +116,22 @@ inline void store_pairs(void* array, const Window& to, Transposer* transposer, M
   } else {
     const int line = lane() / 8, piece = lane() % 8, columns = min(to.columns, 2 * N);
     auto* const mine = elements + to.offset + line * to.row_stride + 8 * piece;
-    UNROLL for (int first = 0; first < N; first += 32) {
-      UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int first = 0; first < N; first += 32) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
         const auto matrix = [&](int j) {
           return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0;
         };
         __syncwarp();
-        UNROLL for (int j = 0; j < 8 && first + 4 * j < N; j += 4) {
+        UNROLL
+        for (int j = 0; j < 8 && first + 4 * j < N; j += 4) {
           store_matrices(&transposer->at(lane() % 8, j + lane() / 8), matrix(j), matrix(j + 1),
                          matrix(j + 2), matrix(j + 3));
         }
         __syncwarp();
-        UNROLL for (int j = 0; j < 8; j += 4) {
+        UNROLL
+        for (int j = 0; j < 8; j += 4) {
           const int row = 8 * half + j, column = 2 * first;
           store_if((line + row < to.rows) & (8 * piece + column < columns),
                    mine + row * to.row_stride + column, transposer->at(j + line, piece));

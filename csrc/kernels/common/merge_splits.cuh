@@ -50,7 +50,8 @@ inline void run(const Params& p) {
   Merged merged = Merged::nothing();
   for (int first = threadIdx.x / 32 * kAtOnce; first < p.splits; first += kWarps * kAtOnce) {
     Merged loaded[kAtOnce];
-    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+    UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
       const i64 start = i64{min(first + i, p.splits - 1)} * tokens;
       const float sum = __ldg(p.split_sum + start + statistic);
       const float4 x = __ldg(p.split_out + (start + token) * pieces + piece);
@@ -58,15 +59,17 @@ inline void run(const Params& p) {
                    sum,
                    {x.x * sum, x.y * sum, x.z * sum, x.w * sum}};
     }
-    UNROLL for (int i = 0; i < kAtOnce; ++i)
-        merged.add(first + i < p.splits ? loaded[i] : Merged::nothing(), gain);
+    UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      merged.add(first + i < p.splits ? loaded[i] : Merged::nothing(), gain);
   }
   if constexpr (kWarps > 1) {
     __shared__ Merged of_warps[kWarps][32];
     of_warps[threadIdx.x / 32][lane()] = merged;
     __syncthreads();
     if (threadIdx.x >= 32) return;
-    UNROLL for (int warp = 1; warp < kWarps; ++warp) merged.add(of_warps[warp][lane()], gain);
+    UNROLL
+    for (int warp = 1; warp < kWarps; ++warp) merged.add(of_warps[warp][lane()], gain);
   }
 
   // Lanes that share a place store the same bits there.

@@ -66,19 +66,23 @@ struct OperandSums {
       store_scaled<Output>(gradient, window, transposer, sum, call.scale);
     } else if constexpr (kGradientShape == GradientShape::kRows) {
       float totals[2] = {};
-      UNROLL for (int i = 0; i < N; ++i) totals[half_of(i)] += sum[i];
-      UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL
+      for (int i = 0; i < N; ++i) totals[half_of(i)] += sum[i];
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
         const int row = first + lane_row() + 8 * half;
         const float total = quad_sum(totals[half]) * call.scale;
         if (row < call.rows && lane_column() == 0) floats[i64{step.part} * call.rows + row] = total;
       }
     } else if constexpr (kGradientShape == GradientShape::kColumns) {
       // Each fragment writes a row of its own.
-      UNROLL for (int i = 0; i < N; ++i) {
+      UNROLL
+      for (int i = 0; i < N; ++i) {
         if (half_of(i)) continue;
         float total = (sum[i] + sum[i + 2]) * call.scale;
-        UNROLL for (int apart = 4; apart < 32; apart *= 2) total +=
-            __shfl_xor_sync(kAllLanes, total, apart);
+        UNROLL
+        for (int apart = 4; apart < 32; apart *= 2)
+          total += __shfl_xor_sync(kAllLanes, total, apart);
         const int column = step.column + lane_column() + offset_of(i);
         if (column < columns && lane_row() == 0) {
           floats[(i64{step.part} * (kTileRows / 16) + fragment) * columns + column] = total;
@@ -87,7 +91,8 @@ struct OperandSums {
     } else {
       float* const table =
           floats + call.offset_in(call.operands[kGradientOperand], step.example, step.head);
-      UNROLL for (int i = 0; i < N; ++i) {
+      UNROLL
+      for (int i = 0; i < N; ++i) {
         const Point at{call, step.example, step.head, int(first + lane_row()) + 8 * half_of(i),
                        int(step.column + lane_column()) + offset_of(i)};
         add_if(sum[i] != 0, table + gradient_index(at), sum[i] * call.scale);

@@ -28,7 +28,8 @@ struct Outputs {
   void close_rows(const Call& call, const Step& step, int first, const Softmax& softmax,
                   float (&factors)[2]) const {
     const float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       const int head = Query::of(call, step, first + lane_row() + 8 * half).head;
       const float sink = kPack == 1 ? step.sink : sink_logit(Point{call, step.example, head});
       factors[half] = (kHasDropout ? step.boost : 1) *
@@ -49,7 +50,8 @@ struct Outputs {
              float (&output)[N], Transposer* transposer) const {
     // A row that sees nothing is zero even if the values beside it are not finite.
     if (__any_sync(kAllLanes, factors[0] == 0 || factors[1] == 0)) {
-      UNROLL for (int i = 0; i < N; ++i) output[i] = factors[half_of(i)] == 0 ? 0 : output[i];
+      UNROLL
+      for (int i = 0; i < N; ++i) output[i] = factors[half_of(i)] == 0 ? 0 : output[i];
     }
     const Window to = shape.packed_window(slab(step), step.row, step.head, feature, first);
     const Query queries[2] = {Query::of(call, step, first + lane_row()),
@@ -74,7 +76,8 @@ struct Outputs {
   void write(float (&output)[N], Locate point, Store store) const {
     if constexpr (!kOutIsRounded) {
       Pair<Output> finished[N / 2];
-      UNROLL for (int i = 0; i < N; i += 2) {
+      UNROLL
+      for (int i = 0; i < N; i += 2) {
         finished[i / 2] = Output::pack(epilogue_value(point(i)), epilogue_value(point(i + 1)));
       }
       store(Output{}, out, [&](int i) { return finished[i / 2]; });

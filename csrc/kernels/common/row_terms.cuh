@@ -34,7 +34,8 @@ inline float dot_piece(const Params& p, i64 at) {
   const auto remainder = kHasRemainder ? reinterpret<Piece>(__ldg(p.remainder + at)) : Piece{};
   const auto cotangent = reinterpret<Piece>(__ldg(p.out_cotangent + at));
   float sum = 0;
-  UNROLL for (int i = 0; i < 16 / sizeof(Pair<Format>); ++i) {
+  UNROLL
+  for (int i = 0; i < 16 / sizeof(Pair<Format>); ++i) {
     const float2 high = unpack<Format>(rounded.pairs[i]), low = unpack<Format>(remainder.pairs[i]);
     float2 other = unpack<Format>(cotangent.pairs[i]);
     if constexpr (kIsSame<Format, TensorFloat32>)
@@ -63,11 +64,13 @@ inline void run(const Params& p) {
   // All loads come first, so that they are in flight together.
   constexpr int kPasses = kTileRows / kRowsPerPass;
   float deltas[kPasses] = {}, maxima[kPasses], denominators[kPasses];
-  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+  UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
     const int row = min(first_row + pass * kRowsPerPass, call.rows - 1);
     maxima[pass] = __ldg(p.row_max + flat_head * call.rows + row);
     denominators[pass] = __ldg(p.denominator + flat_head * call.rows + row);
-    UNROLL for (int done = 0; done < kValuePieces; done += kLanesPerRow) {
+    UNROLL
+    for (int done = 0; done < kValuePieces; done += kLanesPerRow) {
       const int piece = done + first_piece;
       const i64 at = token(row) * p.value_pieces + min(piece, p.value_pieces - 1);
       const float dot = dot_piece<Element>(p, at);
@@ -75,7 +78,8 @@ inline void run(const Params& p) {
     }
   }
 
-  UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+  UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
     const int row = first_row + pass * kRowsPerPass;
     const float maximum = maxima[pass], denominator = denominators[pass],
                 gain = call.scale * kLog2E;
@@ -83,10 +87,11 @@ inline void run(const Params& p) {
     // A row of NaN has no maximum either, but its NaN must show.
     const bool empty = !exists || (maximum == -kInfinity && denominator == denominator);
     float delta = deltas[pass];
-    UNROLL for (int step = 1; step < kLanesPerRow; step *= 2) delta +=
-        __shfl_xor_sync(kAllLanes, delta, step);
+    UNROLL
+    for (int step = 1; step < kLanesPerRow; step *= 2)
+      delta += __shfl_xor_sync(kAllLanes, delta, step);
 
-    if (exists && (empty || p.has_other_keys)) {
+    if (exists && (maximum == -kInfinity || p.has_other_keys)) {
       // No step may visit this row's tile, and then nothing else writes its gradient.
       for (int piece = first_piece; piece < p.key_pieces; piece += kLanesPerRow) {
         p.query_gradient[token(row) * p.key_pieces + piece] = {};

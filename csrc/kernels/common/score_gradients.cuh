@@ -23,7 +23,8 @@ struct ScoreGradients : Scores<kTransposed> {
   template <int kRows = kTileRows>
   bool is_any_far() const {
     bool far = false;
-    UNROLL for (int row = 0; row < kRows; row += 32) {
+    UNROLL
+    for (int row = 0; row < kRows; row += 32) {
       const int mine = min(row + lane(), kRows - 1);
       far |= terms[mine / 2].base[mine % 2] != 0;
     }
@@ -37,10 +38,14 @@ struct ScoreGradients : Scores<kTransposed> {
     if (far) {
       // The cap keeps weights finite should a huge score not round as it did in the forward pass.
       const float cap = __fdividef(kMaximumLag, gain);
-      UNROLL for (int i = 0; i < N; ++i) scores[i] =
-          fminf(scores[i] - term(&RowTerms::base, i), cap);
+      UNROLL
+      for (int i = 0; i < N; ++i) {
+        const float base = term(&RowTerms::base, i);
+        if (base != 0) scores[i] = fminf(scores[i] - base, cap);
+      }
     }
-    UNROLL for (int i = 0; i < N; ++i) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], gain, term(&RowTerms::shift, i)));
     }
   }
@@ -54,7 +59,8 @@ struct ScoreGradients : Scores<kTransposed> {
                      Derivative derivative, Await await_cotangents, bool far) const {
     if constexpr (kDerivativeVaries) {
       await_cotangents();
-      UNROLL for (int i = 0; i < N; ++i) {
+      UNROLL
+      for (int i = 0; i < N; ++i) {
         const At at = this->at(i, scores[i]);
         const float kept = dropout_keeps(at) ? cotangents[i] : 0;
         cotangents[i] = (kept - term(&RowTerms::delta, i)) * derivative(at);
@@ -69,7 +75,8 @@ struct ScoreGradients : Scores<kTransposed> {
     }
     weigh(scores, far);
     if constexpr (!kDerivativeVaries) await_cotangents();
-    UNROLL for (int i = 0; i < N; ++i) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
       const At at = this->at(i);
       const float weight = scores[i], delta = term(&RowTerms::delta, i);
       scores[i] = dropout_keeps(at) ? weight : 0;

@@ -79,7 +79,8 @@ struct Scores {
 
   template <int N>
   void modify(float (&scores)[N]) const {
-    UNROLL for (int i = 0; i < N; ++i) scores[i] = score_value(at(i, scores[i]));
+    UNROLL
+    for (int i = 0; i < N; ++i) scores[i] = score_value(at(i, scores[i]));
   }
 
   // Calls `hide(i)` for each element that is not visible.
@@ -88,13 +89,15 @@ struct Scores {
     constexpr bool kHasBegin = kTransposed ? kHasUpper : kHasLower;
     const int origin = (kTransposed ? step.row : step.column) + lane_column();
     Range visible[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       const At start = at(2 * half);
       const Range range =
           kTransposed ? step.band.rows_of(start.column) : step.band.columns_of(start.row);
       visible[half] = {range.begin - origin, range.end - origin};
     }
-    UNROLL for (int i = 0; i < N; ++i) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
       const Range range = visible[half_of(i)];
       const bool in_band = (!kHasBegin || offset_of(i) >= range.begin) & (offset_of(i) < range.end);
       if (!(in_band & passes_masks(at(i)))) hide(i);

@@ -30,7 +30,8 @@ struct Softmax {
     float added[2];
     const auto exponentiate = [&](float first_base, float second_base) {
       const float shift[2] = {first_base * -gain, second_base * -gain};
-      UNROLL for (int i = 0; i < N; i += 2) {
+      UNROLL
+      for (int i = 0; i < N; i += 2) {
         const float low = fast_exp2(fmaf(scores[i], gain, shift[half_of(i)]));
         const float high = fast_exp2(fmaf(scores[i + 1], gain, shift[half_of(i)]));
         added[half_of(i)] = i < 4 ? low + high : added[half_of(i)] + low + high;
@@ -47,15 +48,18 @@ struct Softmax {
     if (moves) {
       const bool far = move_maxima(scores, gain, rescale);
       float base[2];
-      UNROLL for (int half = 0; half < 2; ++half) base[half] =
-          maximum[half] == -kInfinity ? 0 : maximum[half];
+      UNROLL
+      for (int half = 0; half < 2; ++half)
+        base[half] = maximum[half] == -kInfinity ? 0 : maximum[half];
       if (far) {
-        UNROLL for (int i = 0; i < N; ++i) scores[i] -= base[half_of(i)];
+        UNROLL
+        for (int i = 0; i < N; ++i) scores[i] -= base[half_of(i)];
         clear(base);
       }
       exponentiate(base[0], base[1]);
     }
-    UNROLL for (int half = 0; half < 2; ++half) sum[half] += added[half];
+    UNROLL
+    for (int half = 0; half < 2; ++half) sum[half] += added[half];
     return moves;
   }
 
@@ -64,9 +68,11 @@ struct Softmax {
   template <int N, class Rescale>
   bool move_maxima(const float (&scores)[N], float gain, Rescale rescale) {
     float peak[2] = {maximum[0], maximum[1]};
-    UNROLL for (int i = 0; i < N; ++i) peak[half_of(i)] = fmaxf(peak[half_of(i)], scores[i]);
+    UNROLL
+    for (int i = 0; i < N; ++i) peak[half_of(i)] = fmaxf(peak[half_of(i)], scores[i]);
     bool far = false, unsettled = false;
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
       const float old = maximum[half], top = quad_max(peak[half]);
       const float fall = top == old ? 0 : (old - top) * gain, factor = fast_exp2(fall);
       sum[half] *= factor;

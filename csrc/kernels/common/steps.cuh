@@ -109,7 +109,8 @@ inline int visit_by_map(const TileBits* row, Range reach, int tile) {
   int earlier = __popc(own.visible & (bit - 1));
   u32 later = own.visible / 2 >> tile % 32;
   if constexpr (kRanksVisits) {
-    NO_UNROLL for (int word = reach.begin / 32; word < ceil_div(reach.end, 32); ++word) {
+    NO_UNROLL
+    for (int word = reach.begin / 32; word < ceil_div(reach.end, 32); ++word) {
       const u32 visible = __ldg(&row[word].visible);
       earlier += word < tile / 32 ? __popc(visible) : 0;
       later |= word > tile / 32 ? visible : 0;

@@ -20,7 +20,8 @@ struct Ids {
   static Ids of(int first, int end, Describe describe) {
     int lowest = 0x7fffffff, highest = ~0x7fffffff;
     bool has_padding = false;
-    UNROLL for (int done = 0; done < kCount; done += 32) {
+    UNROLL
+    for (int done = 0; done < kCount; done += 32) {
       int id;
       const bool padding = describe(min(first + done + lane(), min(first + kCount, end) - 1), id);
       lowest = padding ? lowest : min(lowest, id);
@@ -47,11 +48,14 @@ inline int inspect_pairs(const Call& call, const Band& band, int example, int he
   constexpr int kRowsAtOnce = 8;
   bool visible = false, hidden = false;
   const int end = min(row + kTileRows, call.rows);
-  NO_UNROLL for (int first = row; first < end; first += kRowsAtOnce) {
-    UNROLL for (int i = 0; i < kRowsAtOnce; ++i) {
+  NO_UNROLL
+  for (int first = row; first < end; first += kRowsAtOnce) {
+    UNROLL
+    for (int i = 0; i < kRowsAtOnce; ++i) {
       const int my_row = min(first + i, end - 1);
       const Range in_band = band.columns_of(my_row);
-      UNROLL for (int done = 0; done < kTileColumns; done += 32) {
+      UNROLL
+      for (int done = 0; done < kTileColumns; done += 32) {
         const int my_column = column + min(done + lane(), kTileColumns - 1);
         const bool sees = in_band.contains(my_column) &
                           passes_masks(Point{call, example, head, my_row, my_column});

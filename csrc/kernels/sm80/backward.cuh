@@ -48,7 +48,8 @@ inline void run(const Params& p) {
         count, candidate, [&](const Step& step, QueryTiles& queries) { queries.load(p.in, step); },
         [&](const Step& step, QueryTiles& queries) {
           query_sums.catch_up();
-          NO_UNROLL for (int first = 0; first < kTileRows; first += kRowsAtOnce) {
+          NO_UNROLL
+          for (int first = 0; first < kTileRows; first += kRowsAtOnce) {
             float weights[kFragments][kRowsAtOnce / 2], cotangents[kFragments][kRowsAtOnce / 2];
             differentiate_step<true, kSlopeVaries>(call, step, queries, first, shared.keys, weights,
                                                    cotangents,
@@ -66,7 +67,8 @@ inline void run(const Params& p) {
     query_sums.finish();
 
     const Step item = candidate(0);
-    UNROLL for (int f = 0; f < kFragments; ++f) {
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) {
       if constexpr (kMakesValues)
         p.value_gradient.store(p.parts, item, first_row(f), value_feature, nullptr, value_sum[f],
                                1);

@@ -30,7 +30,8 @@ inline void advance(const Call& call, const Step& step, const Shared& shared, co
   float scores[kFragments][kTileColumns / 2];
   Pair<Element> weights[kFragments][kTileColumns / 4];
   multiply_rows(scores, shared.query, keys.key);
-  UNROLL for (int f = 0; f < kFragments; ++f) {
+  UNROLL
+  for (int f = 0; f < kFragments; ++f) {
     const Scores<false> tile{call, step, nullptr, first_row(f)};
     tile.modify(scores[f]);
     if (step.flags & kPartial) tile.mask(scores[f]);
@@ -51,7 +52,8 @@ inline void run(const Params& p) {
   for_row_item(call, p.order[item_number()], p.splits, [&](int count, auto candidate) {
     Softmax softmax[kFragments];
     float output[kFragments][kValueSlice / 2];
-    UNROLL for (int f = 0; f < kFragments; ++f) softmax[f].reset();
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) softmax[f].reset();
     clear(output);
     p.in.load_queries(candidate(0), p.in.query, shared.query);
     finish_held([&] { shared.query.convert<Element>(); });
@@ -61,7 +63,8 @@ inline void run(const Params& p) {
         [&](const Step& step, Keys& keys) { advance(call, step, shared, keys, softmax, output); });
 
     const Step item = candidate(0);
-    UNROLL for (int f = 0; f < kFragments; ++f) {
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) {
       float factors[2];
       p.outputs.close_rows(call, item, first_row(f), softmax[f], factors);
       scale_rows(output[f], factors);

@@ -30,7 +30,8 @@ inline void differentiate_step(const Call& call, Step step, const QueryTiles& qu
                                        queries.terms + first / 2};
   };
   const bool far = tile(0).template is_any_far<kRowsAtOnce>();
-  UNROLL for (int f = 0; f < kFragments; ++f) {
+  UNROLL
+  for (int f = 0; f < kFragments; ++f) {
     tile(f).template differentiate<kDerivativeVaries>(
         weights[f], cotangents[f], step.flags & kPartial, derivative, [] {}, far);
   }
@@ -41,7 +42,8 @@ struct Rounded {
   Pair<Element> pairs[kFragments][N / 2];
 
   explicit Rounded(const float (&x)[kFragments][N]) {
-    UNROLL for (int f = 0; f < kFragments; ++f) round_to_operand(x[f], pairs[f]);
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) round_to_operand(x[f], pairs[f]);
   }
 };
 

@@ -34,7 +34,8 @@ class KeyRows {
       : skipped(max(wanted.begin - step.column, 0)),
         count(max(wanted.end - step.column - int(skipped), 0)) {
     if constexpr (kIsLookedUp) {
-      UNROLL for (int i = 0; i < kRowsPerLane; ++i) {
+      UNROLL
+      for (int i = 0; i < kRowsPerLane; ++i) {
         const int row = 32 * i + lane();
         const Point at{call, step.example, 0, 0, step.column + row};
         const int index = kIsPaged ? key_slot(at) : row;
@@ -46,7 +47,8 @@ class KeyRows {
   RowSource operator()(u32 row) const {
     if constexpr (!kIsLookedUp) return {row, row - skipped < count};
     int index = -1;
-    UNROLL for (int i = 0; i < kRowsPerLane; ++i) {
+    UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
       const int shared = __shfl_sync(kAllLanes, indices[i], row);
       if (kRowsPerLane == 1 || row / 32 == i) index = shared;
     }
@@ -107,7 +109,8 @@ struct QueryTiles {
     in.load_queries(step, in.query, query);
     in.load_queries(step, in.out_cotangent, out_cotangent);
     const i64 row = in.call.flat_head(step.example, step.head) * in.padded_rows + step.row;
-    NO_UNROLL for (u32 piece = threadIdx.x; piece < sizeof(terms) / 16; piece += kThreads) {
+    NO_UNROLL
+    for (u32 piece = threadIdx.x; piece < sizeof(terms) / 16; piece += kThreads) {
       copy_piece(reinterpret_cast<uint4*>(terms) + piece,
                  reinterpret_cast<const uint4*>(in.terms + (row >> 1)) + piece, true);
     }

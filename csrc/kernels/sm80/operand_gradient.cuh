@@ -39,12 +39,15 @@ inline void run(const Params& p) {
           differentiate_step<false, kPartialVaries>(
               call, step, stage.queries, 0, stage.keys, weights, cotangents,
               [](const auto& at) { return score_partial(at); });
-          UNROLL for (int f = 0; f < kFragments; ++f) {
-            UNROLL for (int i = 0; i < kTileColumns / 2; ++i) sum[f][i] += cotangents[f][i];
+          UNROLL
+          for (int f = 0; f < kFragments; ++f) {
+            UNROLL
+            for (int i = 0; i < kTileColumns / 2; ++i) sum[f][i] += cotangents[f][i];
           }
         });
-    UNROLL for (int f = 0; f < kFragments; ++f)
-        p.sums.store(call, candidate(0), first_row(f) / 16, nullptr, sum[f]);
+    UNROLL
+    for (int f = 0; f < kFragments; ++f)
+      p.sums.store(call, candidate(0), first_row(f) / 16, nullptr, sum[f]);
   });
 }
 

@@ -50,12 +50,14 @@ inline void mma(Float32, float* sum, const u32 (&a)[4], u32 b0, u32 b1) {
   mma(TensorFloat32{}, first, a_lower, upper(b0), upper(b1));
   mma(TensorFloat32{}, second, a_upper, lower(b0), lower(b1));
   // Symmetric in the operands, so that the backward pass rebuilds transposed scores bit for bit.
-  UNROLL for (int i = 0; i < 4; ++i) sum[i] += large[i] + (first[i] + second[i]);
+  UNROLL
+  for (int i = 0; i < 4; ++i) sum[i] += large[i] + (first[i] + second[i]);
 }
 
 template <int F, int N>
 inline void clear(float (&x)[F][N]) {
-  UNROLL for (int f = 0; f < F; ++f) clear(x[f]);
+  UNROLL
+  for (int f = 0; f < F; ++f) clear(x[f]);
 }
 
 // The first of the held tile's rows in the warp's fragment f.
@@ -70,14 +72,18 @@ inline void multiply_rows(float (&result)[kFragments][kRightRows / 2],
   const auto* const my_left = &left.rows[first_row(0) + lane() % 16][lane() / 16 * kHalf];
   const auto* const my_right = &right.rows[lane() % 8 + lane() / 16 * 8][lane() / 8 % 2 * kHalf];
   clear(result);
-  UNROLL for (int depth = 0; depth < kDepth; depth += kProductDepth) {
+  UNROLL
+  for (int depth = 0; depth < kDepth; depth += kProductDepth) {
     u32 a[kFragments][4];
-    UNROLL for (int f = 0; f < kFragments; ++f)
-        load_matrices<false>(a[f], my_left + 16 * f * left.kStride + depth);
-    UNROLL for (int row = 0; row < kRightRows; row += 16) {
+    UNROLL
+    for (int f = 0; f < kFragments; ++f)
+      load_matrices<false>(a[f], my_left + 16 * f * left.kStride + depth);
+    UNROLL
+    for (int row = 0; row < kRightRows; row += 16) {
       u32 b[4];
       load_matrices<false>(b, my_right + row * right.kStride + depth);
-      UNROLL for (int f = 0; f < kFragments; ++f) {
+      UNROLL
+      for (int f = 0; f < kFragments; ++f) {
         mma(Element{}, &result[f][row / 2], a[f], b[0], b[1]);
         mma(Element{}, &result[f][row / 2 + 4], a[f], b[2], b[3]);
       }
@@ -89,10 +95,13 @@ inline void multiply_rows(float (&result)[kFragments][kRightRows / 2],
 template <int F, int N, int kDepth, int kColumns, class Packed>
 inline void accumulate(float (&sum)[F][N], const Packed (&left)[F][kDepth / 4],
                        const Tile<kDepth, kColumns>& right, int first) {
-  UNROLL for (int depth = 0; depth < kDepth; depth += kProductDepth) {
+  UNROLL
+  for (int depth = 0; depth < kDepth; depth += kProductDepth) {
     u32 a[F][4];
-    UNROLL for (int f = 0; f < F; ++f) {
-      UNROLL for (int i = 0; i < 4; ++i) {
+    UNROLL
+    for (int f = 0; f < F; ++f) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
         if constexpr (sizeof(Packed) == 4) {
           a[f][i] = left[f][depth / 4 + i];
         } else {
@@ -104,7 +113,8 @@ inline void accumulate(float (&sum)[F][N], const Packed (&left)[F][kDepth / 4],
         }
       }
     }
-    UNROLL for (int column = 0; column < 2 * N; column += 16) {
+    UNROLL
+    for (int column = 0; column < 2 * N; column += 16) {
       u32 b[4];
       if constexpr (sizeof(Packed) == 4) {
         load_matrices<true>(
@@ -112,10 +122,12 @@ inline void accumulate(float (&sum)[F][N], const Packed (&left)[F][kDepth / 4],
       } else {
         const auto* const mine =
             reinterpret_cast<const u32*>(&right.rows[lane_column()][first + lane_row()]);
-        UNROLL for (int i = 0; i < 4; ++i) b[i] =
-            mine[(depth + i % 2) * right.kStride + column + i / 2 * 8];
+        UNROLL
+        for (int i = 0; i < 4; ++i)
+          b[i] = mine[(depth + i % 2) * right.kStride + column + i / 2 * 8];
       }
-      UNROLL for (int f = 0; f < F; ++f) {
+      UNROLL
+      for (int f = 0; f < F; ++f) {
         mma(Element{}, &sum[f][column / 2], a[f], b[0], b[1]);
         mma(Element{}, &sum[f][column / 2 + 4], a[f], b[2], b[3]);
       }
@@ -129,10 +141,11 @@ inline void multiply_columns(float (&result)[F][N], const Tile<kDepth, kLeftColu
                              const Right& right, int column) {
   const auto* const mine = &left.rows[lane() % 8 + lane() / 16 * 8][row + lane() / 8 % 2 * 8];
   clear(result);
-  UNROLL for (int depth = 0; depth < kDepth; depth += 16) {
+  UNROLL
+  for (int depth = 0; depth < kDepth; depth += 16) {
     u32 a[F][4];
-    UNROLL for (int f = 0; f < F; ++f)
-        load_matrices<true>(a[f], mine + depth * left.kStride + 16 * f);
+    UNROLL
+    for (int f = 0; f < F; ++f) load_matrices<true>(a[f], mine + depth * left.kStride + 16 * f);
     accumulate(result, a, right.template rows_from<16>(depth), column);
   }
 }

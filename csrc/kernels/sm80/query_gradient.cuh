@@ -38,7 +38,8 @@ inline void run(const Params& p) {
         });
 
     const Step item = candidate(0);
-    UNROLL for (int f = 0; f < kFragments; ++f) {
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) {
       const Window window =
           p.shape.window(item.example, item.row + first_row(f), item.head, feature);
       store_scaled<Element>(p.query_gradient, window, nullptr, sum[f], call.scale);

@@ -40,7 +40,8 @@ struct QuerySums {
   void contribute(const Step& current, int first,
                   const Pair<Element> (&x)[kFragments][kRowsAtOnce / 4]) {
     if constexpr (kIsActive) {
-      UNROLL for (int f = 0; f < kFragments; ++f) cotangents(n).store(first_row(f), first, x[f]);
+      UNROLL
+      for (int f = 0; f < kFragments; ++f) cotangents(n).store(first_row(f), first, x[f]);
       if (first + kRowsAtOnce < kTileRows) return;
       if (threadIdx.x == kThreads - 1) {
         step(n) = current;
@@ -83,16 +84,20 @@ struct QuerySums {
     // These loads are in flight during the product.
     float4 earlier[F][N / 4] = {};
     if (flags >> kRankShift) {
-      UNROLL for (int f = 0; f < F; ++f) {
-        UNROLL for (int i = 0; i < N; i += 4) earlier[f][i / 4] = __ldcg(sum(f, i));
+      UNROLL
+      for (int f = 0; f < F; ++f) {
+        UNROLL
+        for (int i = 0; i < N; i += 4) earlier[f][i / 4] = __ldcg(sum(f, i));
       }
     }
     float share[F][N];
     multiply_columns(share, transposed, row, keys, column);
 
-    UNROLL for (int f = 0; f < F; ++f) {
+    UNROLL
+    for (int f = 0; f < F; ++f) {
       float (&x)[N] = share[f];
-      UNROLL for (int i = 0; i < N; i += 4) {
+      UNROLL
+      for (int i = 0; i < N; i += 4) {
         const float4 more = earlier[f][i / 4];
         x[i] += more.x, x[i + 1] += more.y, x[i + 2] += more.z, x[i + 3] += more.w;
       }
@@ -101,8 +106,8 @@ struct QuerySums {
             to.shape.window(step.example, step.row + row + 16 * f, step.head, column);
         store_scaled<Element>(to.rounded, window, nullptr, x, call.scale);
       } else {
-        UNROLL for (int i = 0; i < N; i += 4)
-            __stcg(sum(f, i), {x[i], x[i + 1], x[i + 2], x[i + 3]});
+        UNROLL
+        for (int i = 0; i < N; i += 4) __stcg(sum(f, i), {x[i], x[i + 1], x[i + 2], x[i + 3]});
       }
     }
   }

@@ -34,7 +34,8 @@ struct Stream {
   // Calls `load(step, stage)`, and later `compute(step, stage)`, for each of the item's steps.
   template <class Candidate, class Load, class Compute>
   void run(int candidates, Candidate candidate, Load load, Compute compute) {
-    NO_UNROLL for (int done = 0; done < candidates; done += 32) {
+    NO_UNROLL
+    for (int done = 0; done < candidates; done += 32) {
       __syncthreads();
       if (threadIdx.x < 32) {
         const Step step = candidate(min(done + lane(), candidates - 1));
@@ -59,8 +60,10 @@ struct Stream {
       if (i < listed) load(steps[i], stages[u32(i) % kStreamStages]);
       end_copies();
     };
-    NO_UNROLL for (int i = 0; i < kAhead; ++i) start(i);
-    NO_UNROLL for (int i = 0; i < listed; ++i) {
+    NO_UNROLL
+    for (int i = 0; i < kAhead; ++i) start(i);
+    NO_UNROLL
+    for (int i = 0; i < listed; ++i) {
       Stage& stage = stages[u32(i) % kStreamStages];
       if constexpr (kAhead == 0) {
         __syncthreads();

@@ -84,7 +84,8 @@ struct alignas(16) Tile {
   // Stores a warp's rounded fragment at this row and column.
   template <int N>
   void store(u32 row, u32 column, const Pair<Element> (&x)[N]) {
-    UNROLL for (int i = 0; i < 2 * N; i += 2) {
+    UNROLL
+    for (int i = 0; i < 2 * N; i += 2) {
       auto* const to =
           &rows[row + lane_row()][column + lane_column()] + 8 * half_of(i) * kStride + offset_of(i);
       *reinterpret_cast<Pair<Element>*>(to) = x[i / 2];
@@ -96,7 +97,8 @@ struct alignas(16) Tile {
   template <class Bits, class F>
   static void for_each_piece(F f) {
     constexpr u32 kWidth = 16 / sizeof(Bits), kPieces = kColumns / kWidth;
-    UNROLL for (u32 done = 0; done < kRows * kPieces; done += kThreads) {
+    UNROLL
+    for (u32 done = 0; done < kRows * kPieces; done += kThreads) {
       const u32 piece = done + threadIdx.x;
       const bool is_in_tile = done + kThreads <= kRows * kPieces || piece < kRows * kPieces;
       if constexpr (kThreads % kPieces == 0) {
@@ -127,8 +129,9 @@ struct alignas(16) Tile {
     __syncthreads();
     for_each_piece<Element::Bits>([&](u32 row, u32 column, bool is_in_tile, int i) {
       Wide wide;
-      UNROLL for (int j = 0; j < kPairs; ++j) wide.pairs[j] =
-          from_halves<Element>(Format::to_halves(narrow[i].pairs[j]));
+      UNROLL
+      for (int j = 0; j < kPairs; ++j)
+        wide.pairs[j] = from_halves<Element>(Format::to_halves(narrow[i].pairs[j]));
       if (is_in_tile) reinterpret_cast<Wide&>(rows[row][column]) = wide;
     });
   }

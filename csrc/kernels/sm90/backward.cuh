@@ -53,7 +53,8 @@ struct Shared {
 inline void load(const Inputs& in, Shared& shared) {
   StepQueue& steps = shared.steps;
   Loader loader{shared.landed};
-  NO_UNROLL for (u32 n = 0, item = 0; steps.has(n); ++n) {
+  NO_UNROLL
+  for (u32 n = 0, item = 0; steps.has(n); ++n) {
     const bool first = steps.flags(n) & kFirst;
     const auto load_keys = [&] {
       Barrier& filled = shared.key_pipeline.acquire(item);
@@ -72,7 +73,8 @@ inline void load(const Inputs& in, Shared& shared) {
 }
 
 inline void write_query_sums(const Params& p, Shared& shared, int writer) {
-  NO_UNROLL for (u32 n = writer; shared.steps.has(n); n += 2) {
+  NO_UNROLL
+  for (u32 n = writer; shared.steps.has(n); n += 2) {
     if (is_elected()) {
       shared.query_sums.write(p.in.call, p.query_gradient, shared.steps[n], n, shared.shares[n]);
     }
@@ -91,13 +93,16 @@ struct Backward {
   Backward(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   void run() {
-    NO_UNROLL for (; shared.steps.has(n); ++item) {
+    NO_UNROLL
+    for (; shared.steps.has(n); ++item) {
       clear(key_sum);
       clear(value_sum);
       shared.key_pipeline.wait(item);
       int flags;
-      NO_UNROLL do { flags = advance(); }
-      while (!(flags & kLast));
+      NO_UNROLL
+      do {
+        flags = advance();
+      } while (!(flags & kLast));
       if (!(flags & kVisited)) {
         clear(key_sum);
         clear(value_sum);

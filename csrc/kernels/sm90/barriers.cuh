@@ -50,7 +50,10 @@ template <int kCount>
 struct Events {
   Barrier barriers[kCount];
 
-  void init(u32 arrivals) { UNROLL for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals); }
+  void init(u32 arrivals) {
+    UNROLL
+    for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
+  }
   Barrier& operator[](u32 use) { return barriers[use % kCount]; }
   void wait(u32 use) { (*this)[use].wait(use / kCount); }
   // For use `use - kCount`, if there was one.

@@ -36,9 +36,11 @@ struct Forward {
 
   void run() {
     if (warp < 4) arrive_named(1, 256);
-    NO_UNROLL while (shared.steps.has(n)) {
+    NO_UNROLL
+    while (shared.steps.has(n)) {
       open();
-      NO_UNROLL while (!(flags & kLast) || (kChainsItems && shared.steps.has(n))) advance();
+      NO_UNROLL
+      while (!(flags & kLast) || (kChainsItems && shared.steps.has(n))) advance();
       close();
     }
   }

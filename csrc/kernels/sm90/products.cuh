@@ -11,12 +11,14 @@ namespace jax_flash {
 // Stops the compiler from moving work on these registers across this point.
 template <int N>
 inline void pin(float (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
 
 template <int N>
 inline void pin(u32 (&x)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
 }
 
 template <class... Registers>
@@ -55,7 +57,8 @@ inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows,
   const u32 a = describe(left, 0, first), b = describe(right);
   begin_product();
   wgmma_overwrite<false>(result, a, b);
-  UNROLL for (int step = 1; step < kDepth / 16; ++step) {
+  UNROLL
+  for (int step = 1; step < kDepth / 16; ++step) {
     wgmma<false>(result, a + along_row<kLeftRows>(step), b + along_row<kRightRows>(step));
   }
   end_product();
@@ -69,7 +72,8 @@ inline void multiply_columns(float (&result)[N], const Tile<kDepth, kLeftColumns
   const u32 a = describe(left, left_chunk), b = describe(right, right_chunk);
   begin_product();
   wgmma_overwrite<true>(result, a, b);
-  UNROLL for (int step = 1; step < kDepth / 16; ++step) {
+  UNROLL
+  for (int step = 1; step < kDepth / 16; ++step) {
     wgmma<true>(result, a + down_rows(step), b + down_rows(step));
   }
   end_product();
@@ -81,8 +85,8 @@ inline void accumulate(float (&sum)[kColumns / 2], u32 (&left)[kDepth / 4],
                        const Tile<kDepth, kColumns>& right) {
   const u32 b = describe(right);
   begin_product(sum, left);
-  UNROLL for (int step = 0; step < kDepth / 16; ++step)
-      wgmma(sum, left + 4 * step, b + down_rows(step));
+  UNROLL
+  for (int step = 0; step < kDepth / 16; ++step) wgmma(sum, left + 4 * step, b + down_rows(step));
   end_product();
 }
 

@@ -13,9 +13,11 @@ struct Params {
 };
 
 inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
-  NO_UNROLL for (u32 n = 0, item = 0; shared.steps.has(n); ++item) {
+  NO_UNROLL
+  for (u32 n = 0, item = 0; shared.steps.has(n); ++item) {
     float sum[kKeyDim / 2] = {};
-    NO_UNROLL for (int flags = 0; !(flags & kLast); ++n) {
+    NO_UNROLL
+    for (int flags = 0; !(flags & kLast); ++n) {
       float cotangents[kTileColumns / 2];
       u32 rounded[kTileColumns / 4];
       flags = differentiate_step<kSlopeVaries>(p.in.call, shared, warp, n, item, cotangents,

@@ -33,6 +33,26 @@ struct QueryMajorShared {
   }
 };
 
+// Brings the rows of an array such as a gate as far as L2, shortly before the epilogue reads them.
+inline void prefetch_for_epilogue(const Call& call, const Step& step) {
+  static_for<kOperands - kScoreOperands>([&](auto index) {
+    constexpr int I = decltype(index)::value;
+    using Traits = OutputPoint::Traits<I>;
+    if constexpr (Traits::kKind.by_row && Traits::kKind.by_column) {
+      const int last = call.operands[kScoreOperands + I].last_column;
+      NO_UNROLL
+      for (int row = lane(); row < kTileRows; row += 32) {
+        const auto* const start =
+            OutputPoint{call, step.example, step.head, step.row + row}.row_start<I>();
+        UNROLL
+        for (int column = 0; column < kValueDim; column += 128 / sizeof(*start)) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(start + min(column, last)));
+        }
+      }
+    }
+  });
+}
+
 // With kQueriesPerStep, the steps of an item need not share their queries.
 template <bool kQueriesPerStep, class Describe>
 inline void produce_query_major(const Inputs& in, const ItemOrder& order, QueryMajorShared& shared,
@@ -42,7 +62,8 @@ inline void produce_query_major(const Inputs& in, const ItemOrder& order, QueryM
     Scheduler{steps}.run(order, describe);
   } else if (warp == 1) {
     Loader loader{shared.landed[0]};
-    NO_UNROLL for (u32 n = 0, held = 0; steps.has(n); ++n) {
+    NO_UNROLL
+    for (u32 n = 0, held = 0; steps.has(n); ++n) {
       const auto load_queries = [&] {
         if (!kQueriesPerStep && !(steps.flags(n) & kFirst)) return;
         if constexpr (kHeldStages == 1) in.prefetch_queries(steps[n]);
@@ -60,12 +81,16 @@ inline void produce_query_major(const Inputs& in, const ItemOrder& order, QueryM
     }
   } else if (warp == 2) {
     Loader loader{shared.landed[1]};
-    NO_UNROLL for (u32 n = 0; steps.has(n); ++n) {
+    NO_UNROLL
+    for (u32 n = 0; steps.has(n); ++n) {
       in.load_keys<true>(loader, shared.value_pipeline.acquire(n), steps[n], in.value,
                          shared.values[n]);
+      if (kOperands > kScoreOperands && steps.flags(n) & kLast)
+        prefetch_for_epilogue(in.call, steps[n]);
     }
   } else if constexpr (kStagesOperands) {
-    NO_UNROLL for (u32 n = 0; steps.has(n); ++n) {
+    NO_UNROLL
+    for (u32 n = 0; steps.has(n); ++n) {
       shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n]);
     }
   }

@@ -32,7 +32,8 @@ struct QuerySums {
     ready.wait(n);
     if (flags & kFinalKeys) {
       if (flags >> kRankShift) {
-        UNROLL for (int i = 0; i < kShareColumns / 2; i += 4) {
+        UNROLL
+        for (int i = 0; i < kShareColumns / 2; i += 4) {
           const float4 sum = mine[i / 4][lane()];
           x[i] += sum.x, x[i + 1] += sum.y, x[i + 2] += sum.z, x[i + 3] += sum.w;
         }
@@ -42,8 +43,9 @@ struct QuerySums {
           to.shape.window(step.example, row, step.head, kSplitsRows ? 0 : warp / 4 * 64);
       store_scaled<Element>(to.rounded, window, reinterpret_cast<Transposer*>(mine), x, call.scale);
     } else {
-      UNROLL for (int i = 0; i < kShareColumns / 2; i += 4)
-          mine[i / 4][lane()] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      UNROLL
+      for (int i = 0; i < kShareColumns / 2; i += 4)
+        mine[i / 4][lane()] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
     }
     fence_shared();
     filled[n].arrive_as_warp();

@@ -78,7 +78,8 @@ struct OperandPipeline {
     const auto* const vector = Point{call, step.example, step.head}.row_start<I>();
     const int first = kKind.by_row ? step.row : kKind.by_column ? step.column : 0;
     const int last = kKind.by_row ? call.rows - 1 : kKind.by_column ? call.columns - 1 : 0;
-    UNROLL for (int done = 0; done < kCount; done += 32) {
+    UNROLL
+    for (int done = 0; done < kCount; done += 32) {
       const int i = done + lane();
       if (done + 32 > kCount && i >= kCount) break;
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"

@@ -54,10 +54,12 @@ class Scheduler {
   template <class Candidate>
   void add_item(int count, Candidate candidate) {
     int first = kFirst;
-    NO_UNROLL for (int done = 0; done < count; done += 32) {
+    NO_UNROLL
+    for (int done = 0; done < count; done += 32) {
       const Step step = candidate(min(done + lane(), count - 1));
       u32 visited = __ballot_sync(kAllLanes, step.flags && done + lane() < count);
-      NO_UNROLL for (; visited; visited &= visited - 1) {
+      NO_UNROLL
+      for (; visited; visited &= visited - 1) {
         // A step is held back until it is known not to be the last.
         if (!first) publish(0);
         write(step, first, __ffs(visited) - 1);

@@ -19,7 +19,8 @@ struct alignas(1024) Tile {
 
   // The coordinates are the source's, innermost first.
   void load(const TensorMap& source, Barrier& barrier, int column, int y, int z, int w) {
-    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+    UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int coordinates[] = {column + chunk * kChunkColumns, y, z, w};
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, chunks[chunk], &source,
                                 coordinates, &barrier.state);
@@ -27,8 +28,10 @@ struct alignas(1024) Tile {
   }
 
   void clear_row(int row) {
-    UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-      UNROLL for (int piece = 0; piece < 8; ++piece) {
+    UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      UNROLL
+      for (int piece = 0; piece < 8; ++piece) {
         reinterpret_cast<uint4*>(chunks[chunk][row])[piece ^ row % 8] = {};
       }
     }
@@ -40,7 +43,8 @@ struct alignas(1024) Tile {
   // Stores a warp's rounded fragment at row `first`.
   template <int N>
   void store(u32 first, const u32 (&x)[N]) {
-    UNROLL for (int i = 0; i < N; i += 4) {
+    UNROLL
+    for (int i = 0; i < N; i += 4) {
       const u32 at = swizzled<kRows>(first + lane() % 16u, 8 * i + lane() / 16u * 16);
       store_matrices(chunks[0][0] + at, x[i], x[i + 1], x[i + 2], x[i + 3]);
     }
@@ -61,7 +65,8 @@ struct Source {
   // Brings a tile as far as L2.
   template <class Tile>
   void prefetch(const Call& call, int example, int position, int head) const {
-    UNROLL for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+    UNROLL
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
       asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                    :
                    : "l"(&map), "r"(chunk * Tile::kChunkColumns), "r"(head), "r"(position),
@@ -85,8 +90,8 @@ struct Loader {
   void load(Barrier& filled, u32 bytes, Issue issue, IsPadding is_padding, Clear clear) {
     u32 padded = 0;
     if constexpr (kMayHoldPadding) {
-      NO_UNROLL for (int row = lane(); row < kRows; row += 32) padded |= u32{is_padding(row)}
-                                                                         << row / 32;
+      NO_UNROLL
+      for (int row = lane(); row < kRows; row += 32) padded |= u32{is_padding(row)} << row / 32;
     }
     const bool dirty = kMayHoldPadding && __any_sync(kAllLanes, padded);
     Barrier& barrier = dirty ? landed : filled;
