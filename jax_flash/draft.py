@@ -26,6 +26,11 @@ from jax_flash.paging import Cache, PagingDraft
 from jax_flash.problem import Band, Problem
 from jax_flash.segments import draft_segments
 
+_PARAMETERS = {
+    "score_mod": "score, b, h, q_idx, kv_idx",
+    "mask_mod": "b, h, q_idx, kv_idx",
+    "epilogue": "out, b, h, q_idx, d_idx",
+}
 _ZERO = literal(0, np.int32)
 # A factor in this range can be applied inside the softmax's exponent.
 _MODERATE = (1e-20, 1e20)
@@ -226,6 +231,15 @@ class _Drafting:
                 result = function(*scalars)
             except jax.errors.TracerArrayConversionError as error:
                 error.add_note(f"To index a NumPy array in `{name}`, wrap it in `jnp.asarray`.")
+                raise
+            except jax.errors.TracerBoolConversionError as error:
+                error.add_note(
+                    f"In `{name}`, write `jnp.where` for `if`; `&`, `|` and `~` for `and`, `or` "
+                    "and `not`; and `(a <= x) & (x < b)` for `a <= x < b`."
+                )
+                raise
+            except TypeError as error:
+                error.add_note(f"`{name}` is called with the scalars ({_PARAMETERS[name]}).")
                 raise
             if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float):
                 raise TypeError(f"`{name}` must return one scalar, not {type(result).__name__}.")
