@@ -203,6 +203,18 @@ def test_zigzag_helpers():
         jax_flash.from_zigzag(tokens, 0)
 
 
+@pytest.mark.parametrize("helper", [jax_flash.to_zigzag, jax_flash.from_zigzag])
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_zigzag_helpers_move_a_split_array_in_few_transfers(helper, kind):
+    mesh = make_mesh(kind, kind)
+    tokens = np.arange(2 * 64 * 3).reshape(2, 64, 3)
+    sharding = NamedSharding(mesh, P("data", "model"))
+    reorder = jax.jit(functools.partial(helper, devices=4), out_shardings=sharding)
+    compiled = reorder.lower(jax.device_put(tokens, sharding)).compile()
+    np.testing.assert_array_equal(compiled(jax.device_put(tokens, sharding)), helper(tokens, 4))
+    assert collectives(compiled.as_text()).total() <= 8
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

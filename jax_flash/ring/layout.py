@@ -31,32 +31,34 @@ def to_zigzag(array: ArrayLike, devices: int, axis: int = 1) -> Any:
     Of `2 * devices` equal chunks, device i then holds the i-th and the i-th from the end. A NumPy
     array stays one.
     """
-    return _reorder(array, _zigzag_order(devices), axis)
+    return _reorder(array, devices, axis, undo=False)
 
 
 def from_zigzag(array: ArrayLike, devices: int, axis: int = 1) -> Any:
     """Undoes `to_zigzag`."""
-    return _reorder(array, np.argsort(_zigzag_order(devices)), axis)
+    return _reorder(array, devices, axis, undo=True)
 
 
-def _zigzag_order(devices: int) -> np.ndarray:
+def _reorder(value: ArrayLike, devices: int, axis: int, undo: bool) -> Any:
     if operator.index(devices) < 1:
         raise ValueError(f"`devices` must be at least 1, got {devices}.")
-    return chunks_held("zigzag", devices).ravel()
-
-
-def _reorder(value: ArrayLike, order: np.ndarray, axis: int) -> Any:
     array = as_array("array", value)
     axis = normalize_axis_index(axis, array.ndim)
-    if array.shape[axis] % len(order):
+    chunk, rest = divmod(array.shape[axis], 2 * devices)
+    if rest:
         raise ValueError(
-            f"The zigzag layout on {len(order) // 2} devices needs a length that is a multiple of "
-            f"{len(order)}, but axis {axis} of {array.shape} has {array.shape[axis]}. Pad it."
+            f"The zigzag layout on {devices} devices needs a length that is a multiple of "
+            f"{2 * devices}, but axis {axis} of {array.shape} has {array.shape[axis]}. Pad it."
         )
 
+    # Interleaves the first half's chunks with the second half's, reversed. Slicing out each chunk
+    # instead would make XLA move a split array with hundreds of transfers.
     def reordered(whole: Any, numpy: Any) -> Any:
-        chunks = numpy.split(whole, len(order), axis)
-        return numpy.concatenate([chunks[number] for number in order], axis)
+        grid = (devices, 2) if undo else (2, devices)
+        chunks = whole.reshape(*array.shape[:axis], *grid, chunk, *array.shape[axis + 1 :])
+        old, new = (axis + 1, axis) if undo else (axis, axis + 1)
+        early, late = numpy.moveaxis(chunks, old, 0)
+        return numpy.stack([early, numpy.flip(late, axis)], new).reshape(array.shape)
 
     if isinstance(array, np.ndarray):
         return reordered(array, np)
