@@ -176,6 +176,8 @@ class Runner:
 
         def training(learned: Arrays, fixed: Arrays, cotangent: Array) -> Arrays:
             results, pull_back = jax.vjp(lambda learned: forward(learned, fixed), learned)
+            # In a model the cotangent depends on the output, so XLA cannot fuse the two passes.
+            results, cotangent = jax.lax.optimization_barrier((results, cotangent))
             return results | pull_back({"out": cotangent})[0]
 
         fixed = jax.eval_shape(lambda fixed: self._untimed(w, fixed), inputs.fixed)

@@ -8,6 +8,7 @@ from harness.calls import check_forward
 from harness.options import alibi, band, documents, dropout, gated, gpu
 
 import jax_flash
+from jax_flash.cuda.device import target
 
 PRECISIONS = ["default", "highest"]
 CAUSAL = band(offset=[90, 500], right=0, queries=[150, 100], keys=[221, 130])
@@ -82,6 +83,8 @@ def test_wide_heads(backend, H, Hv):
 
 @pytest.mark.gpu
 def test_wide_float32_heads(backend):
+    if target().shared_bytes < 131 * 1024:
+        pytest.skip("the backward pass's smallest tiles need 131 KB of shared memory")
     check(backend, random_call(1, 70, 90, H=512, dtype=float32, precision="default"))
 
 

@@ -67,7 +67,12 @@ def splits(target: Target, sizes: Sizes, tiling: Tiling, is_ragged: bool) -> Spl
 def section(target: Target, tiling: Tiling, units: int, tiles: int, least: int) -> int:
     """How many units run interleaved: two items a block, so that short ones can fill the tail."""
     wanted = max(least, ceil_div(2 * slots(target, tiling), tiles))
-    return ceil_div(units, max(1, units // wanted))
+    return _evened(units, wanted)
+
+
+def _evened(units: int, section: int) -> int:
+    """Leaves no short section at the end."""
+    return ceil_div(units, max(1, units // section))
 
 
 def backward_section(target: Target, sizes: Sizes, tiling: Tiling, units: int, causal: bool) -> int:
@@ -79,6 +84,9 @@ def backward_section(target: Target, sizes: Sizes, tiling: Tiling, units: int, c
     if tiling.is_fused and isinstance(tiling, PortableTiling):
         # These pass a turn on two steps late, and need half the bandwidth.
         least *= 6 if causal else 2
+    elif tiling.is_fused and not causal and steps >= 128:
+        # Items this long drift apart, so few heads must share L2. Four steps apart is enough.
+        return _evened(units, max(2, int(4 * target.multiprocessors / steps)))
     return section(target, tiling, units, ceil_div(sizes.columns, tiling.columns), least)
 
 
