@@ -122,13 +122,16 @@ def _measure(
 
 
 def _time(runner: Any, call: Any, wall_time: bool) -> Measurement:
+    start = time.perf_counter()
     runner.run(call)
+    warm_up = time.perf_counter() - start
     if wall_time:
         start = time.perf_counter()
         for _ in range(REPEATS):
             runner.run(call)
         return Measurement(1e6 * (time.perf_counter() - start) / REPEATS)
-    time.sleep(0.05)  # A GPU at its power limit runs slower, so let it recover.
+    # Long calls reach the power limit, the sooner for what ran before, so all start from rest.
+    time.sleep(min(0.05 + 60 * warm_up, 0.5))
     by_kernel: dict[str, float] = collections.defaultdict(float)
     for kernel, microseconds in runner.kernel_times(call, REPEATS):
         by_kernel[kernel] += microseconds / REPEATS

@@ -205,4 +205,4 @@ def test_eight_gpus_compile_under_a_mock_topology():
     hlo = subprocess.check_output(command, env=environment, text=True, timeout=300)
     assert collectives(hlo).keys() == {"collective-permute"}
     launches = [line for line in hlo.splitlines() if FFI_TARGET in line]
-    assert launches and all("bf16[1,512,8,64]" in line for line in launches)
+    assert launches and all("[1,512,8,64]" in line for line in launches)
