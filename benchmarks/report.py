@@ -69,13 +69,18 @@ def _cell(passes: Mapping[str, Measurement]) -> str:
     return " / ".join("failed" if time is None else f"{time:.0f}" for time in times)
 
 
-def _ratio(row: Row, column: str) -> str:
+def speedup(row: Row, column: str) -> tuple[float, str] | None:
+    """The best peer's time over ours, and its name."""
     times = {name: time for name, passes in row.items() if (time := _time(passes, column))}
     ours = times.pop(OURS.name, None)
     if not ours or not times:
-        return ""
+        return None
     best = min(times, key=times.__getitem__)
-    return f"{times[best] / ours:.2f} {best}"
+    return times[best] / ours, best
+
+
+def _ratio(row: Row, column: str) -> str:
+    return "{:.2f} {}".format(*found) if (found := speedup(row, column)) else ""
 
 
 def table_line(cells: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import check, jax_peers, report
+from benchmarks import chart, check, jax_peers, report
 from benchmarks.peers import OURS
 from benchmarks.worker import Measurement, Method, Worker
 from benchmarks.workloads import GROUPS, make_inputs
@@ -83,3 +83,13 @@ def test_each_ratio_is_against_the_best_peer_in_that_pass():
         "| w | 100 / 200 / 300 | 150 / 300 / 450 | 90 | 200 / failed / failed |  "
         "| 0.90 b | 1.50 a | 1.50 a |"
     )
+
+
+def test_chart_draws_a_bar_for_each_pass_that_has_a_peer(tmp_path):
+    def times(forward, training):
+        return {"forward": {"microseconds": forward}, "training": {"microseconds": training}}
+
+    rows = {"a": {OURS.name: times(2, 8), "cudnn": times(3, 4)}, "alone": {OURS.name: times(1, 2)}}
+    (tmp_path / "run.json").write_text(json.dumps({"workloads": rows}))
+    figure = chart.draw(chart.load(tmp_path / "run.json"))
+    assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[1.5], [0.5]]
