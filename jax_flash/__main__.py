@@ -111,7 +111,8 @@ def _training(attention: Callable[..., Array], length: int, *arrays: Array) -> t
 
 def _compile(function: Callable[..., Any], *arguments: Any) -> Any:
     # Tuning the reference's matrix products would take longer than all the rest.
-    return jax.jit(function).lower(*arguments).compile({"xla_gpu_autotune_level": 0})
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+    return jax.jit(function).lower(*arguments).compile(options)
 
 
 def check(trial: Trial) -> bool:
