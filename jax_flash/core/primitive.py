@@ -105,10 +105,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, marker: Any)
     ]
 
 
-def _drop_unused_outputs(
-    used: list[bool], equation: JaxprEqn
-) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_outputs(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, the first forward pass need not write what only a backward reads."""
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
