@@ -116,7 +116,7 @@ def check_options(options: Options, query: AnyArray, key: AnyArray) -> Options:
         raise ValueError("`pad_segment_id` needs `segment_ids`.")
     rate = check_rate("dropout_rate", options.dropout_rate)
     drops = not (isinstance(rate, np.ndarray) and rate == 0)
-    if drops and options.dropout_key is None and _known(rate) != 0:
+    if drops and options.dropout_key is None and known(rate) != 0:
         raise ValueError(
             "`dropout_rate` needs a `dropout_key`, such as `jax.random.key(0)`, unless it is 0 and "
             "not traced."
@@ -125,7 +125,7 @@ def check_options(options: Options, query: AnyArray, key: AnyArray) -> Options:
     default_scale = np.asarray(1 / math.sqrt(head_dim or 1))
     return dataclasses.replace(
         options,
-        bias=optional("bias", _reals, scores, "(..., N, T, S)"),
+        bias=optional("bias", _bias, scores),
         mask=optional("mask", _mask, scores),
         scale=default_scale if options.scale is None else _scalar("scale", options.scale),
         is_causal=_flag("is_causal", options.is_causal),
@@ -166,7 +166,7 @@ def check_window(window: Any, batch: tuple[int, ...]) -> tuple[AnyArray | None, 
         if size is None or (isinstance(size, float) and size == math.inf):
             return None
         count = check_counts(name, size, batch)
-        if np.any(_known(count, 0) < 0):
+        if np.any(known(count, 0) < 0):
             raise ValueError(f"`{name}` cannot be negative, got {window}. None means no limit.")
         return count
 
@@ -175,7 +175,7 @@ def check_window(window: Any, batch: tuple[int, ...]) -> tuple[AnyArray | None, 
 
 def check_rate(name: str, value: Any) -> AnyArray:
     rate = _scalar(name, value)
-    if not 0 <= _known(rate, 0) < 1:
+    if not 0 <= known(rate, 0) < 1:
         raise ValueError(f"`{name}` must be in [0, 1), got {value}.")
     return rate
 
@@ -194,7 +194,7 @@ def check_key(name: str, value: Any) -> AnyArray:
     return key
 
 
-def _known(array: AnyArray, default: Any = None) -> Any:
+def known(array: AnyArray, default: Any = None) -> Any:
     """The array's value, or the default if it is traced or held by other processes."""
     is_hidden = isinstance(array, jax.core.Tracer) or (
         isinstance(array, jax.Array) and not array.is_fully_addressable
@@ -224,6 +224,16 @@ def _reals(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> AnyAr
         advice = " Pass booleans as `mask`." if name == "bias" else ""
         raise TypeError(f"`{name}` must hold real numbers, not {array.dtype}.{advice}")
     return _broadcastable(name, array, shape, meaning)
+
+
+def _bias(name: str, value: Any, shape: tuple[int, ...]) -> AnyArray:
+    # A softmax ignores a constant, so a misplaced rate would pass unnoticed.
+    if isinstance(value, float | np.floating) and 0 < value < 1:
+        raise TypeError(
+            f"`bias`, the fourth argument, is the number {value}, which looks like a dropout rate. "
+            "Pass `dropout_rate` and `dropout_key` by name. For a constant bias, pass an array."
+        )
+    return _reals(name, value, shape, "(..., N, T, S)")
 
 
 def _scalar(name: str, value: Any) -> AnyArray:

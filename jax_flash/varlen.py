@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_flash.api import attention
-from jax_flash.arguments import as_array, check_inputs, check_window
+from jax_flash.arguments import as_array, check_inputs, check_window, known
 from jax_flash.ir.captures import AnyArray
 from jax_flash.mods import MaskMod, ScoreMod, and_masks
 
@@ -52,8 +52,8 @@ def varlen_attention(
         raise ValueError(f"A packed `query` is (T, N, H), with no batch axis; got {query.shape}.")
     for name in set(options).intersection(_REPLACED):
         raise TypeError(f"`varlen_attention` takes no `{name}`: the `cu_seqlens` decide it.")
-    query_bounds = _check_bounds("cu_seqlens_q", cu_seqlens_q)
-    key_bounds = _check_bounds("cu_seqlens_k", cu_seqlens_k)
+    query_bounds = _check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0])
+    key_bounds = _check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0])
     if query_bounds.shape != key_bounds.shape:
         raise ValueError(
             "`cu_seqlens_q` and `cu_seqlens_k` must describe equally many sequences, but their "
@@ -106,15 +106,19 @@ def varlen_attention(
     )
 
 
-def _check_bounds(name: str, value: ArrayLike) -> AnyArray:
+def _check_bounds(name: str, value: ArrayLike, tokens: int) -> AnyArray:
     bounds = as_array(name, value)
     if bounds.ndim != 1 or bounds.size < 2 or not jnp.issubdtype(bounds.dtype, jnp.integer):
         raise ValueError(
             f"`{name}` must be a vector of integers, one more than there are sequences, but it is "
             f"{bounds.dtype} of shape {bounds.shape}."
         )
-    if isinstance(bounds, np.ndarray) and (bounds[0] < 0 or np.any(bounds[1:] < bounds[:-1])):
-        raise ValueError(f"`{name}` must be cumulative lengths, which never fall; got {bounds}.")
+    given = known(bounds)
+    if given is not None and (given[0] < 0 or given[-1] > tokens or any(given[1:] < given[:-1])):
+        raise ValueError(
+            f"`{name}` must be cumulative lengths, which never fall and stay within the {tokens} "
+            f"packed tokens; got {given}."
+        )
     return bounds.astype(np.int32)
 
 

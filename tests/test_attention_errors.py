@@ -38,6 +38,7 @@ MISTAKES = [
     ("bias", {"bias": zeros(2, 4, 12, 10)}),
     ("bias", {"bias": zeros(3, 2, 4, 10, 12)}),
     ("bias", {"bias": zeros(10, 12, dtype=bool)}),
+    ("bias.*dropout_rate", {"bias": 0.1}),
     ("mask", {"mask": zeros(10, 12)}),
     ("mask.*axes of 1", {"mask": zeros(2, 12, dtype=bool)}),
     ("scale", {"scale": zeros(4)}),
@@ -90,6 +91,20 @@ def test_mistakes(named, changes):
 def test_traced_rate_needs_a_key():
     with pytest.raises((TypeError, ValueError), match="dropout_key"):
         jax.eval_shape(lambda rate: jax_flash.attention(**VALID, dropout_rate=rate), 0.1)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: jax.jvp(f, (x,), (x,)),
+        lambda f, x: jax.jit(lambda x: jax.jvp(jax.jit(f), (x,), (x,)))(x),
+        lambda f, x: jax.jacfwd(f)(x),
+    ],
+    ids=["jvp", "under jit", "jacfwd"],
+)
+def test_forward_mode_derivative_names_its_option(transform):
+    with pytest.raises(TypeError, match="forward_mode=True"):
+        transform(lambda sinks: jax_flash.attention(**VALID, sinks=sinks), zeros(4))
 
 
 def test_untranslatable_operation_is_named_with_its_line():

@@ -85,6 +85,8 @@ def test_packed_sequences_on_each_backend(backend):
     [
         ("cu_seqlens_q", ([0.0, 4], [0, 4]), {}),
         ("cu_seqlens_k", ([0, 2, 4], [0, 3, 1]), {}),
+        ("cu_seqlens_k", ([0, 2, 4], jnp.array([0, 3, 1])), {}),
+        ("cu_seqlens_k.*4 packed tokens", ([0, 2, 4], [0, 3, 5]), {}),
         ("equally many", ([0, 2, 4], [0, 4]), {}),
         ("q_offset", ([0, 4], [0, 4]), {"q_offset": 1}),
     ],

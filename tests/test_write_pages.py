@@ -92,6 +92,7 @@ def test_strict_promotion():
         ("new", NEW.astype(int), "`new` must hold"),
         ("positions", np.arange(4), "`positions` must broadcast"),
         ("positions", 1.0, "`positions` must hold integers"),
+        ("positions", np.zeros((len(NEW), 1), int), "in one slot"),
         ("scale", np.ones(4), "`scale`"),
     ],
 )

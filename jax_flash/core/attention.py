@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_flash.core.forward_mode import attend_in_forward_mode
+from jax_flash.core.jvp_error import forbid_jvp
 from jax_flash.core.operation import Placement
 from jax_flash.core.reverse_mode import Request, Results, attend_in_reverse_mode, run_forward
 from jax_flash.core.sharding import place
@@ -34,8 +35,12 @@ def attend(
     problem, inputs = _fill_empty_axes(problem, jax.tree.map(jnp.asarray, inputs))
     inputs, annotation = place(inputs, sharding)
     request = Request(problem, Placement(implementation, annotation), return_residual)
-    differentiable = attend_in_forward_mode if forward_mode else attend_in_reverse_mode
-    out, residual = (_attend_paged if problem.paging else differentiable)(request, inputs)
+    if problem.paging:
+        out, residual = _attend_paged(request, inputs)
+    elif forward_mode:
+        out, residual = attend_in_forward_mode(request, inputs)
+    else:
+        out, residual = attend_in_reverse_mode(request, forbid_jvp(inputs))
     return out if features else out[..., :0], None if residual is None else residual.mT
 
 

@@ -46,6 +46,11 @@ def write_pages(
     table = check_table(page_table, tokens[:-1], pages.shape[1])
     is_per_token = as_array("positions", positions).ndim >= len(tokens)
     positions = check_counts("positions", positions, tokens if is_per_token else tokens[:-1])
+    if is_per_token and positions.shape[-1] != tokens[-1]:
+        raise ValueError(
+            f"`positions` of shape {positions.shape} would put all T = {tokens[-1]} tokens in one "
+            "slot. Give each token's position, or drop the last axis to give the first token's."
+        )
     return _write(pages, new, table, positions, check_scale("scale", scale, pages.shape[2]))
 
 
