@@ -2,8 +2,12 @@
 
 import logging
 import shutil
+import signal
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +101,56 @@ def test_threads_share_one_compile(compiles):
     with ThreadPoolExecutor(8) as pool:
         kernels = set(pool.map(lambda _: compile_kernel(SOURCE, "fill", "sm_90a"), range(8)))
     assert len(kernels) == compiles() == 1
+
+
+# It imports the compiler alone, which spares each process the import of JAX.
+FILLER = """
+import os, resource, signal, sys
+
+folder, role, *sources = sys.argv[1:]
+sys.path.append(folder)
+import compiler
+
+compiler._toolchain()
+os.umask(0)
+if role == "victim":
+    # The system kills the process partway through the first entry that it writes.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+print("ready", flush=True)
+sys.stdin.readline()
+for source in sources:
+    print(compiler.compile_kernel(source, "fill", "sm_90a").digest)
+"""
+
+
+def test_eight_processes_fill_one_cache_and_one_is_killed(cache, compiles, monkeypatch):
+    *shared, unfinished = (SOURCE.replace("1", str(number)) for number in range(4))
+
+    def start(role, *sources):
+        command = [sys.executable, "-c", FILLER, Path(compiler.__file__).parent, role, *sources]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    processes = [start("victim", *shared, unfinished), *(start("", *shared) for _ in range(7))]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 8
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    _, *reports = (process.communicate(timeout=60)[0].split() for process in processes)
+    assert [process.returncode for process in processes] == [-signal.SIGXFSZ] + [0] * 7
+    assert [path.stat().st_size for path in cache.glob("*/*")] == [500]
+    assert not any(path.stat().st_mode & 0o077 for path in (cache, *cache.rglob("*")))
+
+    cached = [as_in_a_new_process(source).digest for source in (*shared, unfinished)]
+    assert compiles() == 1
+    monkeypatch.setenv("JAX_FLASH_CACHE_DIR", str(cache.with_name("untouched")))
+    assert cached == [as_in_a_new_process(source).digest for source in (*shared, unfinished)]
+    assert reports == [cached[:-1]] * 7
+
+
+def test_another_users_entry_is_not_served(compiles, monkeypatch):
+    as_in_a_new_process()
+    someone_else = compiler.os.geteuid() + 1
+    monkeypatch.setattr(compiler.os, "geteuid", lambda: someone_else)
+    as_in_a_new_process()
+    assert compiles() == 2
