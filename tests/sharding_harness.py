@@ -42,11 +42,12 @@ def call_with_every_option(**sizes):
 
     def score_mod(score, b, h, q_idx, kv_idx, table):
         distance = jnp.clip(kv_idx - q_idx, -4, 3) + 4
-        return score + indexable(table)[h, distance] + 0.01 * ((b + h + q_idx) * kv_idx % 7)
+        pattern = ((b + h + q_idx) * kv_idx % 7).astype(score.dtype)
+        return score + indexable(table)[h, distance] + 0.01 * pattern
 
     def epilogue(out, b, h, q_idx, d_idx, gate, gain):
         gate = indexable(gate)[b, q_idx, h, d_idx]
-        return out * gate * gain[d_idx] + 0.1 * ((b + h + q_idx * d_idx) % 3)
+        return out * gate * gain[d_idx] + 0.1 * ((b + h + q_idx * d_idx) % 3).astype(out.dtype)
 
     ids = np.arange(T, dtype=np.int32) // 9 + np.arange(B, dtype=np.int32)[:, None] % 2
     return small_call(
@@ -121,6 +122,18 @@ def run_on_mesh(name, mesh, attention=jax_flash.attention, set_mesh=True, **spli
 def compile_and_run(function, *arguments):
     compiled = jax.jit(function).lower(*arguments).compile(QUICK_COMPILE)
     return jax.device_get(compiled(*arguments)), compiled.as_text()
+
+
+def on_cpu(function, *arrays):
+    """The results on one device."""
+    return compile_and_run(function, *jax.device_put(arrays, jax.devices("cpu")[0]))[0]
+
+
+def run_split(mesh, function, arrays, specs):
+    """The results with the arrays split over the mesh, and the compiled HLO."""
+    placed = jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
+    with jax.set_mesh(mesh):
+        return compile_and_run(function, *placed)
 
 
 def collectives(hlo):

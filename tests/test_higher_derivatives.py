@@ -15,6 +15,7 @@ from sharding_harness import (
     assert_only_sums,
     compile_and_run,
     make_mesh,
+    on_cpu,
 )
 
 import jax_flash
@@ -72,10 +73,6 @@ TRANSFORMS = {
     "jvp of grad": (lambda f: jvp(grad(f)), False),
     "grad of grad": (lambda f: grad(grad(f)), False),
 }
-
-
-def on_cpu(function, *arguments):
-    return compile_and_run(function, *jax.device_put(arguments, jax.devices("cpu")[0]))[0]
 
 
 def ours(name, **settings):

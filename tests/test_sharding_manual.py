@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import normal, options
-from jax import NamedSharding, P
+from jax import P
 from sharding_harness import (
     AUTO,
     EXPLICIT,
     assert_matches,
     assert_only_sums,
     collectives,
-    compile_and_run,
     make_mesh,
+    on_cpu,
+    run_split,
 )
 
 import jax_flash
@@ -40,19 +41,13 @@ def with_gradients(function):
     return results
 
 
-def on_one_device(function, *arrays):
-    return compile_and_run(function, *jax.device_put(arrays, jax.devices("cpu")[0]))[0]
-
-
 @functools.cache
 def expected():
-    return on_one_device(with_gradients(attend), *ARRAYS)
+    return on_cpu(with_gradients(attend), *ARRAYS)
 
 
 def on_mesh(mesh, function, arrays=ARRAYS, specs=SPECS):
-    placed = jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
-    with jax.set_mesh(mesh):
-        return compile_and_run(function, *placed)
+    return run_split(mesh, function, arrays, specs)
 
 
 def only(axis, spec):
@@ -81,7 +76,7 @@ def test_gradient_inside_shard_map_with_the_result_as_a_scan_carry(forward_mode)
 
     mapped = jax.shard_map(with_gradients(twice), in_specs=SPECS, out_specs=(BY_HEAD, SPECS))
     results, hlo = on_mesh(make_mesh(AUTO), mapped)
-    assert_matches(results, on_one_device(with_gradients(twice), *ARRAYS))
+    assert_matches(results, on_cpu(with_gradients(twice), *ARRAYS))
     assert_only_sums(hlo)
 
 

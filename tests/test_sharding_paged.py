@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 from harness import float32, normal
 from harness.paged import E4M3
-from jax import NamedSharding, P
-from sharding_harness import AUTO, EXPLICIT, assert_matches, collectives, compile_and_run, make_mesh
+from jax import P
+from sharding_harness import (
+    AUTO,
+    EXPLICIT,
+    assert_matches,
+    collectives,
+    make_mesh,
+    on_cpu,
+    run_split,
+)
 
 import jax_flash
 
@@ -33,31 +41,24 @@ def append(query, key_pages, value_pages, table, lengths, scale):
     return jax_flash.write_pages(key_pages, query[:, :, ::2], table, lengths - T, scale)
 
 
-def on_one_device(function):
-    with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(function)(*ARRAYS))
-
-
 def on_mesh(function, mesh, specs=SPECS):
-    arrays = jax.device_put(ARRAYS, tuple(NamedSharding(mesh, spec) for spec in specs))
-    with jax.set_mesh(mesh):
-        return compile_and_run(function, *arrays)
+    return run_split(mesh, function, ARRAYS, specs)
 
 
 @pytest.mark.parametrize("kinds", [(AUTO,), (EXPLICIT,), (EXPLICIT, AUTO)], ids=str)
 def test_jit_moves_nothing(kinds):
     def score_mod(score, b, h, q_idx, kv_idx):
-        return score + 0.1 * ((b + h + q_idx) * kv_idx % 7)
+        return score + 0.1 * ((b + h + q_idx) * kv_idx % 7).astype(score.dtype)
 
     function = functools.partial(attend, score_mod=score_mod)
     out, hlo = on_mesh(function, make_mesh(*kinds))
-    assert_matches(out, on_one_device(function))
+    assert_matches(out, on_cpu(function, *ARRAYS))
     assert not collectives(hlo)
 
 
 def test_annotation():
     out, hlo = on_mesh(functools.partial(attend, sharding=QUERY), make_mesh(AUTO))
-    assert_matches(out, on_one_device(attend))
+    assert_matches(out, on_cpu(attend, *ARRAYS))
     assert not collectives(hlo)
 
 
@@ -69,14 +70,14 @@ def test_annotation():
 )
 def test_other_splits_are_right(kind, query, pages):
     out, _ = on_mesh(attend, make_mesh(kind), (query, pages, pages, P(), P(), P()))
-    assert_matches(out, on_one_device(attend))
+    assert_matches(out, on_cpu(attend, *ARRAYS))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map(check_vma):
     mapped = jax.shard_map(attend, in_specs=SPECS, out_specs=QUERY, check_vma=check_vma)
     out, hlo = on_mesh(mapped, make_mesh(EXPLICIT))
-    assert_matches(out, on_one_device(attend))
+    assert_matches(out, on_cpu(attend, *ARRAYS))
     assert not collectives(hlo)
 
 
@@ -85,7 +86,7 @@ def test_shard_map(check_vma):
 def test_writing(kind, splits_examples):
     specs = SPECS if splits_examples else (PAGES, PAGES, PAGES, P(), P(), P("model"))
     pages, hlo = on_mesh(append, make_mesh(kind), specs)
-    np.testing.assert_array_equal(pages, on_one_device(append))
+    np.testing.assert_array_equal(pages, on_cpu(append, *ARRAYS))
     assert splits_examples or not collectives(hlo)
 
 
@@ -93,4 +94,4 @@ def test_writing_in_shard_map():
     specs = (PAGES, PAGES, PAGES, P(), P(), P("model"))
     mapped = jax.shard_map(append, in_specs=specs, out_specs=PAGES)
     pages, _ = on_mesh(mapped, make_mesh(EXPLICIT), specs)
-    np.testing.assert_array_equal(pages, on_one_device(append))
+    np.testing.assert_array_equal(pages, on_cpu(append, *ARRAYS))
