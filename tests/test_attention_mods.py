@@ -33,7 +33,8 @@ def token_types(score, b, h, q_idx, kv_idx, types, affinity):
 
 def nonlinear(score, b, h, q_idx, kv_idx):
     bent = jnp.where((q_idx + kv_idx) % 3 == 0, jax.nn.silu(score), jnp.sin(score))
-    return bent + jnp.log1p(jnp.abs(q_idx - kv_idx).astype(score.dtype)) * (h - b) / 4
+    slope = (h - b).astype(score.dtype)
+    return bent + jnp.log1p(jnp.abs(q_idx - kv_idx).astype(score.dtype)) * slope / 4
 
 
 SCORE_MODS = {
@@ -48,7 +49,7 @@ SCORE_MODS = {
         affinity=normal(4, (5, 5)),
     ),
     "nonlinear": nonlinear,
-    "ignores the score": lambda score, b, h, q_idx, kv_idx: (q_idx - kv_idx) % 7 * 0.5,
+    "ignores the score": lambda score, b, h, q, kv: ((q - kv) % 7).astype(score.dtype) * 0.5,
     "masks by minus infinity": lambda score, b, h, q, kv: jnp.where(kv < q - 20, score, -jnp.inf),
 }
 
@@ -77,7 +78,8 @@ def test_score_mod_follows_the_cap_and_the_bias(backend):
 def test_division_by_zero_past_the_end_does_no_harm(backend):
     def mod(score, b, h, q_idx, kv_idx, gain):
         room = jnp.minimum(77 - q_idx, 1025 - kv_idx)
-        return score + gain * score / room.astype(score.dtype) + (64 // room) / 64
+        steps = (64 // room).astype(score.dtype)
+        return score + gain * score / room.astype(score.dtype) + steps / 64
 
     check(backend, random_call(1, 77, 1025, score_mod=Partial(mod, gain=np.float32(0.5))))
 
@@ -87,6 +89,18 @@ def test_nan_that_a_mod_gives_at_hidden_keys_does_no_harm(backend):
         return score / jnp.sqrt((1 + q_idx - kv_idx).astype(score.dtype))
 
     check(backend, random_call(1, 300, score_mod=mod, is_causal=True))
+
+
+def test_decay_that_overflows_at_hidden_keys_leaves_its_rate_a_gradient(backend):
+    def decay(distance_of):
+        def mod(score, b, h, q_idx, kv_idx, rates):
+            distance = distance_of(q_idx - kv_idx).astype(score.dtype)
+            return score * jnp.exp(-rates[h] * distance) - rates[0] * jnp.log1p(distance)
+
+        return Partial(mod, rates=np.float32([0.5, 2]))
+
+    call = random_call(1, 100, is_causal=True, score_mod=decay(jnp.abs))
+    assert_close(run(backend, call.replace(score_mod=decay(lambda x: x))), expect(call)[0])
 
 
 def neighbourhood(b, h, q_idx, kv_idx):

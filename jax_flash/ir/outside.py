@@ -14,10 +14,14 @@ from jax import Array, lax
 
 from jax_flash.ir.build import EXAMPLE
 from jax_flash.ir.captures import AnyArray, Grid, View
-from jax_flash.ir.evaluate import evaluate
-from jax_flash.ir.expr import COLUMN, ROW, Expr, walk
+from jax_flash.ir.evaluate import Leaf, evaluate
+from jax_flash.ir.expr import COLUMN, ROW, Expr, is_float, walk
 from jax_flash.ir.gather import gather
 from jax_flash.ir.placement import sharded, spec_of
+
+_SOURCES = ("view", "gather", "call")
+# Their slopes are finite whatever their arguments are.
+_LINEAR = ("add", "sub", "neg", "select_n", "convert_element_type", "literal", "outside")
 
 
 @dataclasses.dataclass
@@ -83,7 +87,7 @@ class Outside:
             whole = dataclasses.replace(self, spec=(None,) * len(self.spec))
             return sharded(whole._evaluate(root, indices), self.mesh, self.spec)
 
-        def leaf(expr: Expr, *args: Array) -> Array:
+        def compute(expr: Expr, *args: Array) -> Array:
             if expr.op == "view":
                 return self.table(expr.detail).squeeze(-1)
             if expr.op == "gather":
@@ -96,7 +100,7 @@ class Outside:
                 return args[0]
             return indices[expr] if expr in indices else self._index(expr)
 
-        return self._along_last_axis(evaluate([root], leaf)[0])
+        return self._along_last_axis(_evaluate_with_finite_gradients(root, compute))
 
     def _index(self, index: Expr) -> Array:
         extent = int(self.grid.extent(index))
@@ -105,6 +109,37 @@ class Outside:
         # XLA folds work on a constant, whereas an iota costs a kernel; long ones are not worth it.
         values = (jnp if index in (ROW, COLUMN) else np).arange(extent, dtype=np.int32)
         return sharded(jnp.asarray(values.reshape(shape)), self.mesh, self.spec)
+
+
+def _evaluate_with_finite_gradients(root: Expr, compute: Leaf) -> Array:
+    """Points whose value is not finite add nothing to the gradients.
+
+    A decay overflows at the keys that causality hides, and their zero cotangent would become NaN.
+    """
+    sources: dict[Expr, Array] = {}
+
+    def recorded(expr: Expr, *args: Array) -> Array:
+        array = compute(expr, *args)
+        if expr.op in _SOURCES:
+            sources[expr] = array
+        return array
+
+    (value,) = evaluate([root], recorded)
+    floats = {expr.op for expr in walk(root, stop=sources.__contains__) if is_float(expr)}
+    if not is_float(root) or floats.isdisjoint(_SOURCES) or floats <= {*_SOURCES, *_LINEAR}:
+        return value
+
+    def guarded(expr: Expr, *args: Array) -> Array:
+        if expr not in sources:
+            return compute(expr, *args)
+        if not is_float(expr):
+            return sources[expr]
+        is_finite, source = jnp.broadcast_arrays(jnp.isfinite(value), sources[expr])
+        return jnp.where(is_finite, source, lax.stop_gradient(source))
+
+    # Only its tangent is used, so a forward pass computes nothing twice.
+    (differentiable,) = evaluate([root], guarded)
+    return _with_slopes(value, differentiable, jnp.ones_like(value))
 
 
 def _at_each_point(function: Callable[..., Array], *args: Array) -> Array:
