@@ -148,7 +148,8 @@ def _scores(options: Options, products: Array, visible: Array) -> Array:
     if options.softcap is not None:
         cap = jnp.asarray(options.softcap, real)
         is_capped = (cap != 0) & jnp.isfinite(cap)
-        cap = jnp.where(is_capped, cap, 1)
+        # Under a higher cap, which changes no score either, the quotient would underflow.
+        cap = jnp.where(is_capped, jnp.minimum(jnp.abs(cap), 2.0**60), 1)
         scores = jnp.where(is_capped, cap * jnp.tanh(scores / cap), scores)
     if options.bias is not None:
         scores += jnp.broadcast_to(jnp.asarray(options.bias, real), grid)
