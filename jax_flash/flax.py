@@ -116,7 +116,10 @@ def _boolean(mask: ArrayLike | None) -> Array | None:
 
 
 def _combine(join: Callable[..., Array], first: Any, second: Any) -> Any:
-    return second if first is None else first if second is None else join(first, second)
+    if first is None or second is None:
+        return second if first is None else first
+    rank = max(jnp.ndim(first), jnp.ndim(second))
+    return join(*(lax.broadcast_to_rank(jnp.asarray(x), rank) for x in (first, second)))
 
 
 def _may_be_decoding(query: Array, key: Array) -> bool:

@@ -60,7 +60,8 @@ def _write(pages: Array, new: Array, table: Array, positions: Array, scale: Arra
     rank, entries = new.ndim - 2, table.shape[-1]
     if positions.ndim < rank:
         # A sum that overflows is negative, and so dropped.
-        positions = positions[..., None] + np.arange(new.shape[-3], dtype=np.int32)
+        steps = lax.broadcast_to_rank(lax.iota(np.int32, new.shape[-3]), positions.ndim + 1)
+        positions = positions[..., None] + steps
     entry, slot = jnp.divmod(lax.broadcast_to_rank(positions, rank), page_size)
     page = gather(lax.broadcast_to_rank(table, rank)[..., None, :], entry.clip(0, entries - 1))
     # JAX drops an index past the end, but would wrap a negative one.

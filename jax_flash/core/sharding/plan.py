@@ -126,9 +126,9 @@ class Plan:
             for array, argument in zip(arrays, call.describe(arrays), strict=True)
         ]
         # Unlike a scatter, this adds up repeated heads in a fixed order.
-        selected = (own[:, None] == jnp.arange(key_heads, dtype=jnp.int32))[..., None]
+        selected = (own[:, None] == jnp.arange(key_heads, dtype=jnp.int32)[None])[..., None]
         return [
-            jnp.where(selected, part[..., None, :], 0).sum(-3)
+            jnp.where(lax.broadcast_to_rank(selected, part.ndim + 1), part[..., None, :], 0).sum(-3)
             if result.layout is Layout.KEY
             else part
             for part, result in zip(run(executor, *picked), call.results(arrays), strict=True)
