@@ -15,7 +15,10 @@ comma := ,
 RUN_EXTRAS := examples$(if $(CUDA),$(comma)$(CUDA))
 DEVELOP_EXTRAS := lint,$(if $(CUDA),test$(comma)$(CUDA),test-without-gpu)
 
-.PHONY: run test notebooks lint bench clean
+PYTEST := -m pytest --numprocesses=auto --maxprocesses=8 -m "not large"
+MATRIX := test-oldest-jax test-newest-jax test-x64 test-strict
+
+.PHONY: run test matrix $(MATRIX) notebooks lint bench clean
 
 run: $(VENV)/.installed-$(RUN_EXTRAS)
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -24,7 +27,28 @@ bench: $(VENV)/.installed-$(RUN_EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test: $(VENV)/.installed-$(DEVELOP_EXTRAS)
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -m "not large" $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+matrix:
+	$(MAKE) --keep-going $(MATRIX)
+
+# Each of these two has an environment of its own. The newest JAX needs Python 3.12 or later, and
+# may be ahead of Flax.
+test-oldest-jax: JAX_VERSION := ==0.10.0
+test-newest-jax: JAX_VERSION := >=0.12
+test-newest-jax: LEFT_OUT := -k "not test_flax and not frameworks.md"
+test-oldest-jax test-newest-jax: test-%:
+	$(MAKE) VENV=$(VENV)/$* $(VENV)/$*/.installed-$(DEVELOP_EXTRAS)
+	$(VENV)/$*/bin/pip install --disable-pip-version-check --upgrade "jax[$(CUDA)]$(JAX_VERSION)"
+	$(VENV)/$*/bin/python $(PYTEST) $(LEFT_OUT) $(ARGS)
+
+test-x64: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	JAX_ENABLE_X64=1 $(BIN)/python $(PYTEST) $(ARGS)
+
+# The examples, the manual's samples and the benchmarks promote implicitly, as most programs do.
+test-strict: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	JAX_NUMPY_DTYPE_PROMOTION=strict JAX_NUMPY_RANK_PROMOTION=raise $(BIN)/python $(PYTEST) \
+	  -m "not large and not promotes" -k "not test_example and not test_docs and not benchmark" $(ARGS)
 
 # ARGS=--inplace saves the new outputs.
 notebooks: $(VENV)/.installed-notebooks,$(RUN_EXTRAS)

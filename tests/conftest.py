@@ -25,6 +25,7 @@ def has_nvidia_gpu():
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; runs on the kernels alone")
     config.addinivalue_line("markers", "large: as gpu, and takes gigabytes, so run in one process")
+    config.addinivalue_line("markers", "promotes: its own code needs JAX's implicit promotion")
     config.addinivalue_line("markers", "xla_only: is about the XLA path, or what only it takes")
 
 

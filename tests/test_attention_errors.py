@@ -62,7 +62,7 @@ MISTAKES = [
     ("dropout_rate", {"dropout_rate": -0.1, "dropout_key": KEY}),
     ("dropout_rate", {"dropout_rate": float("nan"), "dropout_key": KEY}),
     ("score_mod", {"score_mod": lambda score, *_: score + np.zeros(3)}),
-    ("mask_mod", {"mask_mod": lambda b, h, q_idx, kv_idx: (q_idx - kv_idx) * 0.5}),
+    ("mask_mod", {"mask_mod": lambda b, h, q_idx, kv_idx: (q_idx - kv_idx).astype(float)}),
     ("mask_mod", {"mask_mod": zeros(10, 12, dtype=bool)}),
     ("mask_mod.*`&`", {"mask_mod": lambda b, h, q_idx, kv_idx: 0 <= q_idx - kv_idx < 4}),
     ("mask_mod.*jnp.asarray", {"mask_mod": lambda b, h, q_idx, kv_idx: ints(10)[q_idx] > 0}),

@@ -107,7 +107,8 @@ def test_ordinary_forms_of_each_argument_agree(backend, is_reference):
 def test_numpy_float64_inputs_act_as_float32_without_x64(backend):
     call = random_call(1, 50, dtype=float32)
     doubles = (x.astype(np.float64) for x in (call.q, call.k, call.v))
-    out = attention_on(backend)(*doubles, precision="highest")
+    with jax.enable_x64(False):
+        out = attention_on(backend)(*doubles, precision="highest")
     assert_close({"out": out}, {"out": expect(call)[0]["out"]})
 
 

@@ -43,7 +43,7 @@ def test_a_batch_trains_with_a_key_for_each_example_and_a_traced_rate(backend):
         keys_of_heads = jax.random.split(key, HEADS)
 
         def dropout(x, key, inference):
-            return x * kept[(keys_of_heads == key).all(-1).argmax()] / 0.75
+            return x * kept[(keys_of_heads == key[None]).all(-1).argmax()] / 0.75
 
         return eqx.tree_at(lambda x: x.dropout, layer, dropout)(*arguments, key=key)
 
@@ -102,6 +102,7 @@ def test_dropout_is_on_when_the_stock_one_is(kind, settings, arguments, needs_ke
         assert run().shape == (QUERIES, 24)
 
 
+@pytest.mark.promotes
 def test_mixed_dtypes_are_promoted():
     layer = make(MultiheadAttention)
     narrow = jax.tree.map(lambda x: np.asarray(x, jnp.bfloat16) if eqx.is_array(x) else x, layer)

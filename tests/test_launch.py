@@ -45,6 +45,10 @@ extern "C" __global__ void load_box(const __grid_constant__ Params p) {
 """
 
 
+def ones(size):
+    return jnp.ones(size, np.float32)
+
+
 def scale_params(x, start):
     return dict(
         count=np.int32(start.size),
@@ -86,10 +90,10 @@ def test_setting_names_the_target(monkeypatch):
 
 
 def test_lowers_without_a_gpu_and_passes_a_repeated_array_once(hopper):
-    text = lower_for_cuda(scale, jnp.ones(200), jnp.ones(100))
+    text = lower_for_cuda(scale, ones(200), ones(100))
     assert f"@{FFI_TARGET}(%arg0, %arg1)" in text
     assert "output_tuple_indices = [0], operand_index = 1" in text
-    assert FFI_TARGET in lower_for_cuda(lambda x: load_box(x, 128), jnp.ones(1920))
+    assert FFI_TARGET in lower_for_cuda(lambda x: load_box(x, 128), ones(1920))
 
 
 def test_values_and_sizes_do_not_change_the_kernel(hopper):
@@ -107,7 +111,7 @@ def test_results_vary_as_the_operands_do(hopper):
         varying.extend(jax.typeof(result).manual_axis_type.varying for result in results)
         return results
 
-    total, _ = jax.eval_shape(sharded, jnp.ones(400), jnp.ones(100))
+    total, _ = jax.eval_shape(sharded, ones(400), ones(100))
     assert total.shape == (200,)
     assert varying == [{"a"}, {"a"}]
 
@@ -123,7 +127,7 @@ def test_results_vary_as_the_operands_do(hopper):
 )
 def test_description_is_checked_against_the_struct(hopper, change, message):
     with pytest.raises(CompileError, match=message):
-        prepare(SCALE, "scale", change(scale_params(jnp.ones(2), jnp.ones(1))))
+        prepare(SCALE, "scale", change(scale_params(ones(2), ones(1))))
 
 
 def test_python_numbers_are_refused():
@@ -143,7 +147,7 @@ def test_python_numbers_are_refused():
 )
 def test_bad_tensor_maps_are_refused_while_tracing(shape, box, swizzle, message):
     with pytest.raises(ValueError, match=message):
-        TensorMap(jnp.ones(512), shape, box, swizzle)
+        TensorMap(ones(512), shape, box, swizzle)
 
 
 @pytest.mark.gpu
@@ -165,7 +169,7 @@ def test_runs_repeatedly_with_aliased_and_zeroed_results():
         return total, jnp.concatenate(counts)
 
     for step in range(3):
-        x, start = np.arange(200, dtype=np.float32) + step, jnp.ones(100)
+        x, start = np.arange(200, dtype=np.float32) + step, ones(100)
         total, counts = chain(x, start)
         np.testing.assert_array_equal(total, 1 + 8 * (10 * x[:100] + 100 * x[::2]))
         np.testing.assert_array_equal(counts, 100)
@@ -189,4 +193,4 @@ def test_tensor_map_loads_a_box(swizzle):
 @pytest.mark.gpu
 def test_failed_launch_names_its_cause():
     with pytest.raises(Exception, match="scale.*2048 threads.*cuLaunchKernel returned CUDA_ERROR"):
-        jax.block_until_ready(scale(jnp.ones(200), jnp.ones(100), threads=2048))
+        jax.block_until_ready(scale(ones(200), ones(100), threads=2048))

@@ -39,7 +39,7 @@ def run_scenario(driver_path):
 
     def call(threads=128, shared_bytes=1000):
         zeroed = Result((7, 8), np.float32, zeroed=True)
-        updated = Result((3,), np.int32, initial=jnp.arange(3))
+        updated = Result((3,), np.int32, initial=jnp.arange(3, dtype=np.int32))
         params = dict(
             size=np.int64(448),
             small=np.int32(-2),

@@ -101,7 +101,8 @@ def test_mistakes(named, make):
 
 def loss_with_every_kind_of_operand(x, slopes, table, prefix, offset, weights):
     def score_mod(score, b, h, q, kv):
-        heat = jax.nn.softplus(weights[(q + b) % 5]) + jnp.sort(weights * kv)[h] / 9
+        ordered = jnp.sort(weights * kv.astype(weights.dtype))
+        heat = jax.nn.softplus(weights[(q + b) % 5]) + ordered[h] / 9
         return mods.chain_scores(mods.alibi(slopes), mods.t5_bias(table))(score * heat, b, h, q, kv)
 
     options = {"score_mod": score_mod, "mask_mod": mods.prefix_lm(prefix), "q_offset": offset}

@@ -47,7 +47,7 @@ def call_with_every_option(**band):
 
     def score_mod(score, b, h, q_idx, kv_idx, table, key_bias):
         learned = table[h, jnp.clip(kv_idx - q_idx, -4, 3) + 4] + key_bias[b, kv_idx]
-        return score + learned + 0.01 * ((b + h + q_idx) * kv_idx % 7)
+        return score + learned + 0.01 * ((b + h + q_idx) * kv_idx % 7).astype(score.dtype)
 
     ids = np.arange(S, dtype=np.int32) // 21 + np.arange(B, dtype=np.int32)[:, None]
     return small_call(
@@ -159,7 +159,7 @@ def test_second_derivatives_through_a_jitted_ring_with_an_opaque_mod():
         @jax.jit
         def loss(q, weights):
             def mod(score, b, h, q_idx, kv_idx):
-                return score + jnp.cos(kv_idx * weights).sum() / 10
+                return score + jnp.cos(kv_idx.astype(weights.dtype) * weights).sum() / 10
 
             return jnp.sin(attention(q, call.k, call.v, score_mod=mod)).sum()
 

@@ -146,11 +146,13 @@ MODS = {
 
 
 @pytest.mark.parametrize("name", MODS)
+@pytest.mark.promotes
 def test_values_and_gradients(name):
     check_values_and_gradients(MODS[name])
 
 
 @pytest.mark.parametrize("name", ["whole array", "by distance", "linear in the distance"])
+@pytest.mark.promotes
 def test_offsets_shift_the_query(name):
     check_values_and_gradients(MODS[name], np.array([2, -3]))
 
@@ -194,6 +196,7 @@ def random_mod(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.promotes
 def test_random_mods(seed):
     check_values_and_gradients(random_mod(seed), q_offset=seed % 3)
 
@@ -345,6 +348,7 @@ UNTRANSLATABLE = {
 
 
 @pytest.mark.parametrize("name", UNTRANSLATABLE)
+@pytest.mark.promotes
 def test_what_no_kernel_can_run_is_named_with_its_line(name):
     line = UNTRANSLATABLE[name].__code__.co_firstlineno
     with pytest.raises(NotImplementedError, match=rf"{name}.*test_split\.py:{line}"):
