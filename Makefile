@@ -32,15 +32,15 @@ test: $(VENV)/.installed-$(DEVELOP_EXTRAS)
 matrix:
 	$(MAKE) --keep-going $(MATRIX)
 
-# Each of these two has an environment of its own. The newest JAX needs Python 3.12 or later, and
-# may be ahead of Flax.
-test-oldest-jax: JAX_VERSION := ==0.10.0
-test-newest-jax: JAX_VERSION := >=0.12
-test-newest-jax: LEFT_OUT := -k "not test_flax and not frameworks.md"
-test-oldest-jax test-newest-jax: test-%:
-	$(MAKE) VENV=$(VENV)/$* $(VENV)/$*/.installed-$(DEVELOP_EXTRAS)
-	$(VENV)/$*/bin/pip install --disable-pip-version-check --upgrade "jax[$(CUDA)]$(JAX_VERSION)"
-	$(VENV)/$*/bin/python $(PYTEST) $(LEFT_OUT) $(ARGS)
+test-oldest-jax:
+	$(MAKE) test VENV=$(VENV)/oldest-jax PINS=jax==0.10.0
+
+# It needs Python 3.12 or later, and is ahead of what Flax supports.
+test-newest-jax: NEWEST := $(VENV)/newest-jax
+test-newest-jax:
+	$(MAKE) VENV=$(NEWEST) $(NEWEST)/.installed-$(DEVELOP_EXTRAS)
+	$(NEWEST)/bin/pip install --disable-pip-version-check --upgrade "jax[$(CUDA)]>=0.12"
+	$(NEWEST)/bin/python $(PYTEST) --ignore=tests/test_flax.py -k "not frameworks.md" $(ARGS)
 
 test-x64: $(VENV)/.installed-$(DEVELOP_EXTRAS)
 	JAX_ENABLE_X64=1 $(BIN)/python $(PYTEST) $(ARGS)
@@ -68,5 +68,5 @@ $(BIN)/pip:
 
 # The install is editable: only a change to the launcher or the dependencies repeats it.
 $(VENV)/.installed-%: pyproject.toml CMakeLists.txt csrc/launcher.cc | $(BIN)/pip
-	$(BIN)/pip install --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/pip install --disable-pip-version-check --editable ".[$*]" $(PINS)
 	touch $@

@@ -115,8 +115,15 @@ def _is_real(options: Options, lengths: Array | None, side: int, shape: tuple[in
         index = lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
         is_real &= index < jnp.broadcast_to(lengths[..., None], shape)
     if options.pad_segment_id is not None:
-        is_real &= jnp.broadcast_to(options.segment_ids[side] != options.pad_segment_id, shape)
+        is_padding = _are_same_ids(options.segment_ids[side], options.pad_segment_id)
+        is_real &= ~jnp.broadcast_to(is_padding, shape)
     return is_real
+
+
+def _are_same_ids(first: Array, second: Array) -> Array:
+    """Ids of any integer dtypes and ranks may meet, whatever JAX's settings."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return first == second
 
 
 def _visible(options: Options, grid: tuple[int, ...]) -> Array:
@@ -133,7 +140,7 @@ def _visible(options: Options, grid: tuple[int, ...]) -> Array:
         visible &= column - row <= _saturating_add(offset, _per_example(right, grid))
     if options.segment_ids is not None:
         query_ids, key_ids = (x.reshape(x.shape or 1) for x in options.segment_ids)
-        is_same = query_ids[..., None, :, None] == key_ids[..., None, None, :]
+        is_same = _are_same_ids(query_ids[..., None, :, None], key_ids[..., None, None, :])
         visible &= jnp.broadcast_to(is_same, grid)
     if options.mask is not None:
         visible &= jnp.broadcast_to(options.mask, grid)

@@ -43,7 +43,7 @@ def test_a_batch_trains_with_a_key_for_each_example_and_a_traced_rate(backend):
         keys_of_heads = jax.random.split(key, HEADS)
 
         def dropout(x, key, inference):
-            return x * kept[(keys_of_heads == key[None]).all(-1).argmax()] / 0.75
+            return jnp.where(kept[(keys_of_heads == key[None]).all(-1).argmax()], x / 0.75, 0)
 
         return eqx.tree_at(lambda x: x.dropout, layer, dropout)(*arguments, key=key)
 

@@ -149,6 +149,7 @@ def test_traced_options_join_the_layers_own_and_get_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:Using 'Module.sow")
+@pytest.mark.promotes
 def test_sown_weights_are_the_stock_ones_from_before_dropout():
     mask = random_mask(BATCH, 1, LENGTH, LENGTH)
     call = {"mask": mask, "sow_weights": True, "deterministic": False}
@@ -177,6 +178,7 @@ def test_sown_weights_are_the_stock_ones_from_before_dropout():
         (("bfloat16",) * 3, {"force_fp32_for_softmax": True}),
     ],
 )
+@pytest.mark.promotes
 def test_the_result_has_the_stock_dtype(dtypes, arguments):
     inputs = [jax.ShapeDtypeStruct((3, 2, LENGTH, HEADS, 16), dtype) for dtype in dtypes]
     ours, stock = (

@@ -19,7 +19,9 @@ from harness.paged import E4M3, E5M2, check_paged, paginate, run_paged, stage_pa
 
 import jax_flash
 
-FREE_IF_SIZE_AND_DTYPE_STAY = "reshape squeeze slice broadcast_in_dim convert_element_type".split()
+FREE_IF_SIZE_AND_DTYPE_STAY = """
+    reshape squeeze slice broadcast_in_dim convert_element_type reverse_mode_only
+""".split()
 S = 768
 LENGTHS = [S, 1, 0, 257]
 

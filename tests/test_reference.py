@@ -40,6 +40,7 @@ def test_takes_the_arguments_of_attention():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.promotes
 def test_every_option_at_once(dtype):
     call = random_call(
         2, 40, 50, N=4, K=2, H=8, Hv=12, dtype=np.dtype(dtype), residual_cotangent=True,

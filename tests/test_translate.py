@@ -236,6 +236,7 @@ def random_function(seed):
     return function
 
 
+@pytest.mark.promotes
 def test_random_functions(tmp_path):
     draw = np.random.default_rng(0)
     integers = [draw.integers(-limit, limit, 300, np.int32) for limit in (40, 2**31)]

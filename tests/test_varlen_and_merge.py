@@ -24,6 +24,10 @@ def assert_same_values_and_gradients(actual, expected, *args):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-4, 1e-5, False), *found)
 
 
+def real(integer):
+    return jnp.asarray(integer, np.float32)
+
+
 def in_sequence(sequence, mod, position=0):
     return lambda *args: mod(*args[:position], sequence, *args[position + 1 :])
 
@@ -36,9 +40,9 @@ PACKED_OPTIONS = {
     "causal": {"is_causal": True},
     "window": {"local_window_size": (2, 1), "softcap": 2.0},
     "mods": {
-        "score_mod": lambda s, b, h, q, kv: s * (b + 1) - (h + 1) * abs(q - 2 * kv) / 8,
+        "score_mod": lambda s, b, h, q, kv: s * real(b + 1) - real((h + 1) * abs(q - 2 * kv)) / 8,
         "mask_mod": lambda b, h, q, kv: (kv < b) | (kv <= q),
-        "epilogue": lambda out, b, h, q, d: out * (b + q + d) / 16,
+        "epilogue": lambda out, b, h, q, d: out * real(b + q + d) / 16,
     },
 }
 
