@@ -91,7 +91,7 @@ class GPT:
 
         def step(window: Array, key: Array) -> tuple[Array, Array]:
             token = jax.random.categorical(key, self.logits(params, window[None])[0, -1] / 0.7)
-            return jnp.append(window[1:], token), token
+            return jnp.append(window[1:], token.astype(window.dtype)), token
 
         return jax.lax.scan(step, prompt, jax.random.split(key, count))[1]
 

@@ -241,5 +241,5 @@ def test_what_it_cannot_honour_raises(arguments, error, message):
 
     mesh, spec = make_mesh(AUTO, shape=(2, DEVICES // 2), names=("data", "ring")), P(None, "ring")
     ring = jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
-    with pytest.raises(error, match=message):
+    with jax.enable_x64(False), pytest.raises(error, match=message):
         jax.eval_shape(ring, np.zeros((1, 12, 2, 4), np.float32))
