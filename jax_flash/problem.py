@@ -122,8 +122,17 @@ class Outputs(NamedTuple):
     row_max: Array  # (*B, N, T), float32 (float64 for float64 inputs)
     row_sum: Array  # (*B, N, T), likewise, before dropout and without the sink
     # Only for the backward pass: the output before the epilogue, as two terms in the query's dtype.
-    rounded: Array | None = None  # None if it would equal `out`: no epilogue, and the same dtype
-    remainder: Array | None = None  # None unless the query has 16 bits
+    rounded: Array | None = None  # None unless `keeps_rounded`
+    remainder: Array | None = None  # None unless `keeps_remainder`
+
+
+def keeps_rounded(problem: Problem, query_dtype: np.dtype) -> bool:
+    """Whether `Outputs.rounded` differs from `out`."""
+    return problem.epilogue is not None or problem.out_dtype != query_dtype
+
+
+def keeps_remainder(query_dtype: np.dtype) -> bool:
+    return query_dtype.itemsize == 2
 
 
 class Saved(NamedTuple):

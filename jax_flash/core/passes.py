@@ -10,7 +10,16 @@ from jax import lax
 
 from jax_flash.core.backends import Executor
 from jax_flash.core.operation import Argument, Layout, Operation, PyTree, Result, describe_inputs
-from jax_flash.problem import Cotangents, Gradients, Inputs, Outputs, Problem, Saved
+from jax_flash.problem import (
+    Cotangents,
+    Gradients,
+    Inputs,
+    Outputs,
+    Problem,
+    Saved,
+    keeps_remainder,
+    keeps_rounded,
+)
 from jax_flash.xla import output
 from jax_flash.xla.grid import pull_back
 from jax_flash.xla.scores import working_dtype
@@ -54,8 +63,8 @@ class Forward(Operation):
             _by_feature(arguments, self.problem.out_dtype),
             _by_row(arguments),
             _by_row(arguments),
-            rounded=term if output.keeps_rounded(self.problem, dtype) else None,
-            remainder=term if output.keeps_remainder(dtype) else None,
+            rounded=term if keeps_rounded(self.problem, dtype) else None,
+            remainder=term if keeps_remainder(dtype) else None,
         )
 
     def run(self, executor: Executor, arguments: Inputs) -> Outputs:

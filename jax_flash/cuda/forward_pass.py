@@ -16,7 +16,7 @@ from jax_flash.cuda.layout import Layout, ceil_div, sequence_params
 from jax_flash.cuda.plan import planner
 from jax_flash.cuda.tiling import Tiles
 from jax_flash.cuda.variant import Variant
-from jax_flash.problem import Inputs, Outputs, Problem
+from jax_flash.problem import Inputs, Outputs, Problem, keeps_remainder, keeps_rounded
 
 # A block of the merge takes this many features, and each of its warps four splits at a time.
 _MERGE_FEATURES = 128
@@ -61,8 +61,10 @@ class _Results(NamedTuple):
         shape = (*batch, sizes.rows, sizes.heads, sizes.value_features)
         return cls(
             Result(shape, variant.problem.out_dtype),
-            Result(shape, dtype) if for_backward and not variant.out_is_rounded else None,
-            Result(shape, dtype) if for_backward and dtype.itemsize == 2 else None,
+            Result(shape, dtype)
+            if for_backward and keeps_rounded(variant.problem, dtype)
+            else None,
+            Result(shape, dtype) if for_backward and keeps_remainder(dtype) else None,
             Result((*batch, sizes.heads, sizes.rows), np.float32),
             Result((*batch, sizes.heads, sizes.rows), np.float32),
         )

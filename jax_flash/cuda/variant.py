@@ -10,7 +10,7 @@ import numpy as np
 from jax_flash.cuda.layout import Layout, Operand
 from jax_flash.cuda.tiling import Constant, Footprint
 from jax_flash.ir.expr import Expr, literal, node, operands_used, walk
-from jax_flash.problem import Problem
+from jax_flash.problem import Problem, keeps_rounded
 
 _INPUT = node("input", np.float32)
 _TRUE, _FALSE = literal(True, bool), literal(False, bool)
@@ -141,15 +141,10 @@ class Variant:
             "kHasScore": problem.score is not None,
             "kHasDropout": problem.dropout is not None,
             "kHasSink": problem.sink is not None,
-            "kOutIsRounded": self.out_is_rounded,
+            "kOutIsRounded": not keeps_rounded(problem, layout.query.dtype),
             "kSlopeVaries": self._varies_in_a_tile(self.pair_hooks["score_slope"]),
             "kPartialVaries": self._varies_in_a_tile(self.pair_hooks["score_partial"]),
         }
-
-    @property
-    def out_is_rounded(self) -> bool:
-        """Whether the result is simply the output, rounded as the inputs are."""
-        return self.problem.epilogue is None and self.problem.out_dtype == self.layout.query.dtype
 
     def _varies_in_a_tile(self, root: Expr) -> bool:
         operands = [self.layout.score_operands[position] for position in operands_used(root)]

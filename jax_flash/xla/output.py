@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_flash.problem import Inputs, Outputs, Problem, Saved
+from jax_flash.problem import Inputs, Outputs, Problem, Saved, keeps_remainder, keeps_rounded
 from jax_flash.xla.grid import Grid, indices
 from jax_flash.xla.scores import working_dtype
 
@@ -23,14 +23,6 @@ def saturation_limit(dtype: np.dtype) -> float | None:
 
 def apply_epilogue(problem: Problem, inputs: Inputs, exact: Array) -> Array:
     return exact if problem.epilogue is None else output_grid(inputs).apply(problem.epilogue, exact)
-
-
-def keeps_rounded(problem: Problem, dtype: np.dtype) -> bool:
-    return problem.epilogue is not None or problem.out_dtype != dtype
-
-
-def keeps_remainder(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2
 
 
 def finish(
