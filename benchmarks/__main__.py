@@ -1,6 +1,6 @@
 """Times jax_flash beside the installed peers, and prints a table of times and ratios.
 
-Each result is first checked against NumPy. On a GPU a time is the sum over a call's kernels, from
+Each result is checked against NumPy. On a GPU a time is the sum over a call's kernels, from
 CUPTI, averaged over ten calls; elsewhere it is wall time. The exit status is 1 if jax_flash failed.
 """
 
@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import json
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.peers import OURS, PEERS, Peer
+from benchmarks.turns import add_lock_option
 from benchmarks.worker import Method, Worker
-from benchmarks.workloads import GROUPS, Workload
+from benchmarks.workloads import GROUPS, Workload, random_workloads
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=["none", *(peer.name for peer in PEERS)],
         help="by default, all that are installed",
     )
+    add("--random", type=int, metavar="SEED", help="time twenty shapes drawn from this seed")
     add("--json", type=Path, metavar="FILE", help="also write every measurement there")
     add("--kernels", action="store_true", help="also list the time of each kernel")
     add("--tiny", action="store_true", help="shrink the shapes, to try it out on a CPU")
@@ -50,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SECONDS",
         help="for a peer to compile everything, and then to run each workload",
     )
+    add_lock_option(parser)
     return parser.parse_args()
 
 
@@ -66,19 +70,22 @@ def select_workloads(word: str) -> list[Workload]:
     return chosen
 
 
-def start_workers(peer: Peer, workloads: Sequence[Workload], method: Method) -> list[Worker]:
+def start_workers(
+    peer: Peer, workloads: Sequence[Workload], method: Method, lock: Path
+) -> list[Worker]:
     todo = [w for w in workloads if peer.can_run(w)]
     count = min(peer.processes, len(todo))
     shares = [todo[i::count] for i in range(count)]
     if peer is OURS:
         # The family of kernels is a setting of the whole process.
         shares = [[w for w in todo if w.sm80 == forced] for forced in (False, True)]
-    return [Worker(peer, share, method) for share in shares if share]
+    return [Worker(peer, share, method, lock) for share in shares if share]
 
 
 def main() -> int:
     arguments = parse_arguments()
-    selections = arguments.workloads or GROUPS.values()
+    drawn = [] if arguments.random is None else [random_workloads(arguments.random)]
+    selections = arguments.workloads + drawn or GROUPS.values()
     workloads = list(dict.fromkeys(w for selection in selections for w in selection))
     if arguments.tiny:
         workloads = [w.tiny() for w in workloads]
@@ -87,10 +94,16 @@ def main() -> int:
     ]
     method = Method(not arguments.unchecked, arguments.wall_time, arguments.timeout)
 
+    # Each worker checks results on one core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     rows: dict[str, report.Row] = {}
     with contextlib.ExitStack() as cleanup:
         start = time.monotonic()
-        workers = [x for peer in (OURS, *peers) for x in start_workers(peer, workloads, method)]
+        workers = [
+            x
+            for peer in (OURS, *peers)
+            for x in start_workers(peer, workloads, method, arguments.lock)
+        ]
         for worker in workers:
             cleanup.callback(worker.stop)
         # Nothing is timed while anything compiles, since that can use the GPU.
@@ -98,8 +111,10 @@ def main() -> int:
         print(f"Compiled in {time.monotonic() - start:.0f} s", file=sys.stderr)
         names = list(dict.fromkeys(worker.peer.name for worker in workers))
         print(f"{'; '.join(setups)}.\n{report.header(names)}", flush=True)
+        for worker in workers:
+            worker.start_measuring()
         for w in workloads:
-            rows[w.name] = {x.peer.name: x.measure(w) for x in workers if w in x.todo}
+            rows[w.name] = {x.peer.name: x.result(w) for x in workers if w in x.todo}
             print(report.table_row(w.name, rows[w.name], names), flush=True)
             if arguments.json:
                 record = {"setups": setups, "method": method, "workloads": rows}

@@ -7,7 +7,6 @@ program that is timed can be checked in milliseconds.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -27,25 +26,30 @@ def sampled_rows(w: Workload) -> np.ndarray:
 
 def sampled_cotangent(w: Workload, cotangent: np.ndarray) -> np.ndarray:
     sample = -1, sampled_rows(w), -1
-    sparse = np.zeros(cotangent.shape, cotangent.dtype)
+    sparse = np.zeros_like(cotangent)
     sparse[sample] = cotangent[sample]
     return sparse
 
 
+def last_head(results: Arrays) -> Arrays:
+    """All that `check` needs from the device."""
+    return {
+        name: x[-1] if name in ("pairs", "table") else x[-1, :, -1] for name, x in results.items()
+    }
+
+
 def check(w: Workload, inputs: Inputs, results: Arrays, keep: np.ndarray | None) -> float:
-    """Returns the largest relative error of `results`: "out", and gradients by their input's name.
+    """Returns the largest relative error of the `last_head` of "out" and of each gradient.
 
     `keep` is the sample's dropout mask. Peers do not reveal theirs, so their results must instead
     differ from those without dropout by about as much as dropout at this rate would make them.
     """
     rows = sampled_rows(w)
-    parts: dict[str, Any] = dict.fromkeys(("out", "query", "gate"), np.s_[-1, rows, -1])
-    parts |= {"key": np.s_[-1, :, -1], "value": np.s_[-1, :, -1]}
-    parts |= {"pairs": np.s_[-1, rows], "table": np.s_[-1]}
     expected = _reference(w, inputs, keep)
     errors = {}
     for name, result in results.items():
-        got, want = np.asarray(result)[parts[name]].astype(np.float64), expected[name]
+        got, want = np.asarray(result, np.float64), expected[name]
+        got = got if name in ("key", "value", "table") else got[rows]
         errors[name] = float(np.linalg.norm(got - want) / np.linalg.norm(want))
     low, high = 0.0, TOLERANCE
     if w.dropout and keep is None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -139,6 +139,11 @@ def _dense_mask(w: Workload, x: Arrays) -> Array:
     return w.visible(x, b, i, j).reshape(-1, 1, w.length, w.length)
 
 
+class _Programs(NamedTuple):
+    timed: jax.stages.Compiled
+    last_head: jax.stages.Compiled
+
+
 class Runner:
     """Compiles one peer's workloads in parallel threads, then runs them on request."""
 
@@ -150,13 +155,15 @@ class Runner:
         self.description = f"{device.device_kind}, JAX {jax.__version__}"
         inputs = {w: make_inputs(w) for w in todo}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self._programs: dict[tuple[Workload, str], Future[Any]] = {
+            self._programs: dict[tuple[Workload, str], Future[_Programs]] = {
                 (w, name): pool.submit(self._compile, w, name, inputs[w])
                 for w, passes in todo.items()
                 for name in passes
             }
             self._masks = {
-                w: pool.submit(_our_dropout_mask, w) for w in todo if w.dropout and attend is ours
+                w: pool.submit(_compile_dropout_mask, w)
+                for w in todo
+                if w.dropout and attend is ours
             }
 
     def _untimed(self, w: Workload, fixed: Arrays) -> dict[str, Array]:
@@ -170,7 +177,7 @@ class Runner:
             fixed["mask"] = jax.jit(lambda x: _dense_mask(w, x))(fixed)
         return fixed
 
-    def _compile(self, w: Workload, name: str, inputs: Inputs) -> Any:
+    def _compile(self, w: Workload, name: str, inputs: Inputs) -> _Programs:
         def forward(learned: Arrays, fixed: Arrays) -> Arrays:
             return {"out": self._attend(w, {**learned, **fixed})}
 
@@ -182,8 +189,10 @@ class Runner:
 
         fixed = jax.eval_shape(lambda fixed: self._untimed(w, fixed), inputs.fixed)
         if name == "forward":
-            return jax.jit(forward).lower(inputs.learned, fixed).compile()
-        return jax.jit(training).lower(inputs.learned, fixed, inputs.cotangent).compile()
+            timed = jax.jit(forward).lower(inputs.learned, fixed).compile()
+        else:
+            timed = jax.jit(training).lower(inputs.learned, fixed, inputs.cotangent).compile()
+        return _Programs(timed, jax.jit(check.last_head).lower(timed.out_info).compile())
 
     def bind(self, w: Workload, inputs: Inputs) -> Callable[[str, np.ndarray], partial[Arrays]]:
         """Moves the inputs to the device. A pass's name and a cotangent then give its call."""
@@ -191,7 +200,7 @@ class Runner:
 
         def call_with(name: str, cotangent: np.ndarray) -> partial[Arrays]:
             extra = [jax.device_put(cotangent)] if name == "training" else []
-            return partial(self._programs[w, name].result(), *arrays, *extra)
+            return partial(self._programs[w, name].result().timed, *arrays, *extra)
 
         return call_with
 
@@ -199,26 +208,29 @@ class Runner:
         """JAX cannot shrink its pool."""
 
     def dropout_mask(self, w: Workload) -> np.ndarray | None:
-        return self._masks[w].result() if w in self._masks else None
+        return np.asarray(self._masks[w].result()(_DROPOUT_KEY)) if w in self._masks else None
 
     def run(self, call: partial[Arrays]) -> Arrays:
         return jax.block_until_ready(call())
 
-    def to_host(self, results: Arrays) -> Arrays:
-        return jax.device_get(results)
+    def sample(self, w: Workload, name: str, call: partial[Arrays]) -> Arrays:
+        """Runs the call, and fetches what is checked."""
+        return jax.device_get(self._programs[w, name].result().last_head(call()))
 
     @staticmethod
     def kernel_times(call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
-        """The name and microseconds of each kernel that `repeats` calls launch."""
+        """The name and microseconds of each kernel that `repeats` calls launch, after a warm-up."""
         from jax.experimental.mosaic.gpu import profiler
 
-        runs: Any = profiler.measure(call.func, aggregate=False, iterations=repeats)(*call.args)[1]
+        # Attaching CUPTI anew each time would take longer than most timings.
+        cupti = profiler.Cupti(finalize=False)
+        runs: Any = cupti.measure(call.func, aggregate=False, iterations=repeats)(*call.args)[1]
         return [(name, 1e3 * milliseconds) for run in runs for name, milliseconds in run]
 
 
-def _our_dropout_mask(w: Workload) -> np.ndarray:
+def _compile_dropout_mask(w: Workload) -> jax.stages.Compiled:
     def sample(key: Array) -> Array:
         mask = jax_flash.dropout_mask(key, w.dropout, (w.batch, w.heads, w.length, w.length))
         return mask[-1, -1][check.sampled_rows(w)]
 
-    return np.asarray(jax.jit(sample)(_DROPOUT_KEY))
+    return jax.jit(sample).lower(_DROPOUT_KEY).compile()

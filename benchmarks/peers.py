@@ -35,15 +35,21 @@ class Peer:
 
 
 _MODS = "value_dim window prefix median_document softcap alibi t5 pair float32"
+_CUDNN = "query_length value_dim prefix alibi dropout decoding"
 
-OURS = Peer("jax_flash", "jax", "ours", f"{_MODS} dropout gated decoding ragged page_size fp8 sm80")
+OURS = Peer(
+    "jax_flash",
+    "jax",
+    "ours",
+    f"{_MODS} dropout gated decoding ragged page_size fp8 sm80 query_length",
+)
 
 PEERS = [
     Peer(
         "cudnn",
         "jax",
         "cudnn",
-        "value_dim window prefix median_document alibi t5 pair dropout decoding ragged",
+        f"{_CUDNN} window median_document t5 pair ragged",
     ),
     # The published wheel holds one head dim.
     Peer(
@@ -73,6 +79,6 @@ PEERS = [
         passes=("forward",),
     ),
     Peer("torch-fa2", "torch", "fa2", "dropout decoding sm80"),
-    Peer("torch-cudnn", "torch", "cudnn", "value_dim prefix alibi dropout decoding"),
+    Peer("torch-cudnn", "torch", "cudnn", _CUDNN, processes=2),
     Peer("flex", "torch", "flex", f"{_MODS} decoding", processes=12),
 ]

@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks import workloads
+from benchmarks import check, workloads
 from benchmarks.workloads import Arrays, Inputs, Workload, make_inputs
 
 Attend = Callable[[], torch.Tensor]
@@ -146,15 +146,16 @@ class Runner:
             torch.cuda.synchronize()
         return results
 
-    def to_host(self, results: Arrays) -> Arrays:
+    def sample(self, w: Workload, name: str, call: partial[Arrays]) -> Arrays:
         def fetch(x: torch.Tensor) -> np.ndarray:
             if x.dtype == torch.bfloat16:
                 return x.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
             return x.cpu().numpy()
 
-        return {name: fetch(x.detach()) for name, x in results.items()}
+        return {name: fetch(x.detach()) for name, x in check.last_head(call()).items()}
 
     def kernel_times(self, call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
+        self.run(call)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(repeats):
                 call()

@@ -1,23 +1,27 @@
 """Runs a peer in a process of its own.
 
-All peers then compile at once, JAX and PyTorch do not compete for CUPTI, and a crash or a hang
-costs one peer's cells rather than the run.
+All peers then compile and check their results at once, JAX and PyTorch do not compete for CUPTI,
+and a crash or a hang costs one peer's cells rather than the run.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import faulthandler
 import importlib
 import multiprocessing
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from benchmarks import check
 from benchmarks.peers import OURS, PEERS, Peer
+from benchmarks.turns import turn
 from benchmarks.workloads import Workload, make_inputs
 
 REPEATS = 10
@@ -47,91 +51,110 @@ class Measurement:
 
 
 class Worker:
-    def __init__(self, peer: Peer, todo: Sequence[Workload], method: Method) -> None:
+    def __init__(self, peer: Peer, todo: Sequence[Workload], method: Method, lock: Path) -> None:
         """Starts to compile in the background."""
-        self.peer, self.todo, self._timeout = peer, todo, method.timeout
-        self._failure: str | None = None
+        self.peer, self.todo = peer, todo
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, peer.name, todo, method))
+        self._process = context.Process(target=_serve, args=(theirs, peer.name, todo, method, lock))
         self._process.start()
-        self._deadline = time.monotonic() + self._timeout
         theirs.close()
 
     def wait_until_compiled(self) -> str | None:
         """Returns a description of the device and the framework."""
         return self._receive()
 
-    def measure(self, w: Workload) -> dict[str, Measurement]:
-        self._deadline = time.monotonic() + self._timeout
-        found = self._receive(request=w)
-        return found or dict.fromkeys(self.peer.passes_of(w), Measurement(failure=self._failure))
+    def start_measuring(self) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)
+
+    def result(self, w: Workload) -> dict[str, Measurement]:
+        """Call it for each of `todo` in order."""
+        died = Measurement(failure="its process died or timed out; see the error output")
+        return self._receive() or dict.fromkeys(self.peer.passes_of(w), died)
 
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
 
-    def _receive(self, request: Workload | None = None) -> Any:
-        if self._failure:
-            return None
-        try:
-            if request:
-                self._pipe.send(request)
-            if self._pipe.poll(max(0, self._deadline - time.monotonic())):
-                return self._pipe.recv()
-            self._failure = f"its process was stopped after {self._timeout:g} s with no answer"
-        except (EOFError, OSError):
-            self._failure = "its process died; see the error output"
-        self.stop()
-        return None
+    def _receive(self) -> Any:
+        with contextlib.suppress(EOFError, OSError):
+            return self._pipe.recv()
 
 
-def _serve(pipe: Connection, peer_name: str, todo: Sequence[Workload], method: Method) -> None:
+@contextlib.contextmanager
+def _exit_after(seconds: float) -> Iterator[None]:
+    """Ends a process that hangs, even inside the driver, and so frees the lock."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _serve(
+    pipe: Connection, peer_name: str, todo: Sequence[Workload], method: Method, lock: Path
+) -> None:
     (peer,) = (peer for peer in (OURS, *PEERS) if peer.name == peer_name)
     os.dup2(2, 1)  # Standard output is for the table.
     os.environ.update(_ENVIRONMENT | peer.environment)
     if any(w.sm80 for w in todo):
         os.environ["JAX_FLASH_KERNELS"] = "sm80"
     os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
-    module = importlib.import_module(f"benchmarks.{peer.framework}_peers")
-    runner = module.Runner(getattr(module, peer.function), {w: peer.passes_of(w) for w in todo})
+    with _exit_after(method.timeout):
+        module = importlib.import_module(f"benchmarks.{peer.framework}_peers")
+        runner = module.Runner(getattr(module, peer.function), {w: peer.passes_of(w) for w in todo})
     method = dataclasses.replace(method, wall_time=method.wall_time or not runner.on_gpu)
     pipe.send(f"{runner.description}, {'wall' if method.wall_time else 'kernel'} time")
-    while True:
-        w = pipe.recv()
-        pipe.send(_measure(runner, w, peer.passes_of(w), method))
-        runner.release_memory()
+    pipe.recv()
+    for w in todo:
+        pipe.send(_measure(runner, w, peer.passes_of(w), method, lock))
+    # A process that ends would tear its context down during another's timing.
+    pipe.recv()
 
 
 def _measure(
-    runner: Any, w: Workload, passes: Sequence[str], method: Method
+    runner: Any, w: Workload, passes: Sequence[str], method: Method, lock: Path
 ) -> dict[str, Measurement]:
-    inputs, call_with, found = make_inputs(w), None, {}
-    for name in passes:
+    inputs = make_inputs(w)
+    sparse = check.sampled_cotangent(w, inputs.cotangent)
+    found, samples, call_with, keep = {}, {}, None, None
+
+    @contextlib.contextmanager
+    def noting_failure(name: str) -> Iterator[None]:
         try:
-            call_with, error = call_with or runner.bind(w, inputs), None
-            if method.checked:
-                call = call_with(name, check.sampled_cotangent(w, inputs.cotangent))
-                results = runner.to_host(runner.run(call))
-                error = check.check(w, inputs, results, runner.dropout_mask(w))
-            timing = _time(runner, call_with(name, inputs.cotangent), method.wall_time)
-            found[name] = dataclasses.replace(timing, relative_error=error)
+            yield
         except Exception as failure:
             found[name] = Measurement(failure=f"{type(failure).__name__}: {failure}")
+
+    with turn(lock), _exit_after(method.timeout):
+        for name in passes:
+            with noting_failure(name):
+                call_with = call_with or runner.bind(w, inputs)
+                found[name] = _time(runner, call_with(name, inputs.cotangent), method.wall_time)
+                # Long calls reach the power limit, the sooner for what ran before, so each
+                # leaves the GPU at rest for the next.
+                rested = time.monotonic() + min(60e-6 * (found[name].microseconds or 0), 0.5)
+                if method.checked:
+                    samples[name] = runner.sample(w, name, call_with(name, sparse))
+                    keep = runner.dropout_mask(w)
+                time.sleep(runner.on_gpu * max(rested - time.monotonic(), 0))
+        call_with = None
+        runner.release_memory()
+    for name, sample in samples.items():
+        with noting_failure(name):
+            error = check.check(w, inputs, sample, keep)
+            found[name] = dataclasses.replace(found[name], relative_error=error)
     return found
 
 
 def _time(runner: Any, call: Any, wall_time: bool) -> Measurement:
-    start = time.perf_counter()
-    runner.run(call)
-    warm_up = time.perf_counter() - start
     if wall_time:
+        runner.run(call)
         start = time.perf_counter()
         for _ in range(REPEATS):
             runner.run(call)
         return Measurement(1e6 * (time.perf_counter() - start) / REPEATS)
-    # Long calls reach the power limit, the sooner for what ran before, so all start from rest.
-    time.sleep(min(0.05 + 60 * warm_up, 0.5))
     by_kernel: dict[str, float] = collections.defaultdict(float)
     for kernel, microseconds in runner.kernel_times(call, REPEATS):
         by_kernel[kernel] += microseconds / REPEATS

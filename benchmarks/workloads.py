@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
+from random import Random
 from typing import Any, Literal
 
 import ml_dtypes
@@ -27,6 +28,7 @@ class Workload:
     heads: int
     dim: int
     _: dataclasses.KW_ONLY
+    query_length: int = 0  # 0 means `length`
     kv_heads: int = 0  # 0 means as many as `heads`
     value_dim: int = 0  # 0 means `dim`
     dtype: str = "bfloat16"
@@ -52,7 +54,7 @@ class Workload:
     def features(self) -> set[str]:
         """What it asks for beyond grouped-query attention in 16 bits, causal or not."""
         names = "window", "prefix", "median_document", "softcap", "dropout", "gated"
-        more = "decoding", "ragged", "page_size", "fp8", "sm80"
+        more = "decoding", "ragged", "page_size", "fp8", "sm80", "query_length"
         found = {name for name in names + more if getattr(self, name)}
         found |= {self.bias} if self.bias else set()
         found |= {"value_dim"} if self.value_dim != self.dim else set()
@@ -60,7 +62,7 @@ class Workload:
 
     @property
     def queries(self) -> int:
-        return 1 if self.decoding else self.length
+        return 1 if self.decoding else self.query_length or self.length
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -80,6 +82,7 @@ class Workload:
             self,
             batch=2,
             length=160,
+            query_length=min(self.query_length, 90),
             heads=2 * self.heads // self.kv_heads,
             kv_heads=2,
             window=min(self.window, 24),
@@ -158,6 +161,42 @@ GROUPS = {
         Workload("sm80-d64-4k", 4, 4096, 32, 64, sm80=True),
     ],
 }
+
+
+def random_workloads(seed: int, count: int = 20) -> list[Workload]:
+    """Shapes that nobody tuned for, named batch x queries[/keys] x heads/key heads x dim."""
+    random = Random(seed)
+
+    def log_uniform(low: int, high: int) -> int:
+        return round(low * (high / low) ** random.random())
+
+    found: list[Workload] = []
+    while len(found) < count:
+        batch, length = log_uniform(1, 512), log_uniform(64, 16384)
+        kv_heads, group = log_uniform(1, 32), random.choice([1, 1, 1, 2, 3, 4, 4, 6, 7, 8, 12, 16])
+        dim = random.choice([32, 40, 48, 64, 64, 72, 80, 96, 112, 128, 128, 160, 192, 256])
+        dtype = random.choice(["bfloat16", "float16"])
+        kind = random.choice(["causal", "causal", "full", "full", "cross"])
+        queries, heads = log_uniform(64, 16384) if kind == "cross" else length, kv_heads * group
+        rows = batch * heads * max(queries, length)
+        products = rows * min(queries, length) * dim
+        # From tens of microseconds to a few milliseconds, in arrays of at most 256 MB.
+        if 4 <= heads <= 128 and rows * dim <= 2**27 and 2**31 <= products <= 2**37:
+            lengths = f"{queries}/{length}" if kind == "cross" else length
+            found.append(
+                Workload(
+                    f"{batch}x{lengths}x{heads}/{kv_heads}x{dim} {dtype} {kind}",
+                    batch,
+                    length,
+                    heads,
+                    dim,
+                    query_length=queries if kind == "cross" else 0,
+                    kv_heads=kv_heads,
+                    dtype=dtype,
+                    causal=kind == "causal",
+                )
+            )
+    return found
 
 
 @dataclasses.dataclass(frozen=True)

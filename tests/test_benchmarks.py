@@ -12,7 +12,7 @@ import pytest
 from benchmarks import chart, check, jax_peers, report
 from benchmarks.peers import OURS
 from benchmarks.worker import Measurement, Method, Worker
-from benchmarks.workloads import GROUPS, make_inputs
+from benchmarks.workloads import GROUPS, make_inputs, random_workloads
 
 TINY = {w.name: w.tiny() for group in GROUPS.values() for w in group}
 
@@ -40,7 +40,7 @@ def test_command_checks_and_times_every_variant(tmp_path):
 def unfused_results(w, inputs):
     runner = jax_peers.Runner(jax_peers.unfused, {w: ["training"]})
     call = runner.bind(w, inputs)("training", check.sampled_cotangent(w, inputs.cotangent))
-    return jax.device_get(call())
+    return runner.sample(w, "training", call)
 
 
 def test_check_finds_a_wrong_output_or_gradient():
@@ -63,13 +63,24 @@ def test_check_finds_a_peer_that_leaves_dropout_out():
         check.check(w, inputs, unfused_results(TINY["vit-197"], inputs), None)
 
 
-def test_peer_that_does_not_answer_fails_in_its_cells():
+def test_random_shapes_follow_their_seed_and_cover_the_range():
+    drawn = random_workloads(0, count=200)
+    assert drawn[:20] == random_workloads(0) != random_workloads(1)
+    assert all(OURS.can_run(w) for w in drawn)
+    assert {32, 256} <= {w.dim for w in drawn}
+    assert {1, 16} <= {w.heads // w.kv_heads for w in drawn}
+    assert {w.length % 2 for w in drawn} == {w.queries == w.length for w in drawn} == {0, 1}
+
+
+def test_peer_that_does_not_answer_fails_in_its_cells(tmp_path):
     w = TINY["d64-4k"]
-    worker = Worker(OURS, [w], Method(checked=True, wall_time=True, timeout=0))
+    method = Method(checked=True, wall_time=True, timeout=0.001)
+    worker = Worker(OURS, [w], method, tmp_path / "lock")
     assert worker.wait_until_compiled() is None
-    row = {OURS.name: worker.measure(w)}
+    worker.start_measuring()
+    row = {OURS.name: worker.result(w)}
     assert report.table_row(w.name, row, [OURS.name]) == "| d64-4k | failed |"
-    assert "no answer" in next(report.failures({w.name: row}))
+    assert "timed out" in next(report.failures({w.name: row}))
 
 
 def test_each_ratio_is_against_the_best_peer_in_that_pass():
