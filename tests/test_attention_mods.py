@@ -103,6 +103,23 @@ def test_decay_that_overflows_at_hidden_keys_leaves_its_rate_a_gradient(backend)
     assert_close(run(backend, call.replace(score_mod=decay(lambda x: x))), expect(call)[0])
 
 
+def test_infinite_slopes_at_hidden_keys_leave_a_rate_its_gradient(backend):
+    """After the diagonal the first root's slope is infinite, and the second's 0 times that."""
+
+    def roots(least):
+        def mod(score, b, h, q_idx, kv_idx, rates):
+            distance = (q_idx - kv_idx).astype(score.dtype)
+            shifted, clamped = jnp.maximum(distance, least - 1), jnp.maximum(distance + 1, least)
+            return score - jnp.sqrt(rates[0] + shifted) / 4 - jnp.sqrt(rates[1] * clamped)
+
+        return Partial(mod, rates=np.float32([1, 0.1]))
+
+    call = random_call(1, 100, is_causal=True, score_mod=roots(1))
+    assert_close(run(backend, call.replace(score_mod=roots(0))), expect(call)[0])
+    seen = run(backend, call.replace(score_mod=roots(0), is_causal=False))
+    assert not abs(seen["drates"][0]) < 1e30, "an infinite slope at a visible key must show"
+
+
 def neighbourhood(b, h, q_idx, kv_idx):
     return (jnp.abs(q_idx // 24 - kv_idx // 24) <= 2) & (jnp.abs(q_idx % 24 - kv_idx % 24) <= 3)
 

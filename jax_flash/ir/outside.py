@@ -112,9 +112,10 @@ class Outside:
 
 
 def _evaluate_with_finite_gradients(root: Expr, compute: Leaf) -> Array:
-    """Points whose value is not finite add nothing to the gradients.
+    """Keeps the zero cotangent of a hidden key from meeting a slope that would make NaN of it.
 
-    A decay overflows at the keys that causality hides, and their zero cotangent would become NaN.
+    A decay overflows there, and a root is steep. A point whose value is not finite, or whose slope
+    is NaN, adds nothing to the gradients, and an infinite slope counts as the largest number.
     """
     sources: dict[Expr, Array] = {}
 
@@ -129,17 +130,22 @@ def _evaluate_with_finite_gradients(root: Expr, compute: Leaf) -> Array:
     if not is_float(root) or floats.isdisjoint(_SOURCES) or floats <= {*_SOURCES, *_LINEAR}:
         return value
 
-    def guarded(expr: Expr, *args: Array) -> Array:
-        if expr not in sources:
-            return compute(expr, *args)
-        if not is_float(expr):
-            return sources[expr]
-        is_finite, source = jnp.broadcast_arrays(jnp.isfinite(value), sources[expr])
-        return jnp.where(is_finite, source, lax.stop_gradient(source))
+    def with_floats(arrays: list[Array]) -> Array:
+        given = sources | dict(zip(filter(is_float, sources), arrays, strict=True))
+        return evaluate([root], lambda x, *args: given[x] if x in given else compute(x, *args))[0]
 
-    # Only its tangent is used, so a forward pass computes nothing twice.
-    (differentiable,) = evaluate([root], guarded)
-    return _with_slopes(value, differentiable, jnp.ones_like(value))
+    arrays = [jnp.broadcast_arrays(sources[x], value)[0] for x in filter(is_float, sources)]
+    (slopes,) = jax.vjp(with_floats, lax.stop_gradient(arrays))[1](jnp.ones_like(value))
+    guarded, steep = [], []
+    for array, slope in zip(arrays, slopes, strict=True):
+        is_smooth = jnp.isfinite(value) & jnp.isfinite(slope)
+        guarded.append(jnp.where(is_smooth, array, lax.stop_gradient(array)))
+        steep += [
+            array,
+            jnp.where(jnp.isfinite(value) & jnp.isinf(slope), jnp.nan_to_num(slope), 0),
+        ]
+    # Only their tangents are used, so a forward pass computes nothing twice.
+    return _with_slopes(value, with_floats(guarded), jnp.ones_like(value), *steep)
 
 
 def _at_each_point(function: Callable[..., Array], *args: Array) -> Array:
