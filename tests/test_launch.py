@@ -1,5 +1,7 @@
 """Describing a kernel's struct, lowering its launch and, on a GPU, running it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 from jax_flash.cuda.compiler import CompileError
 from jax_flash.cuda.device import Target, target
-from jax_flash.cuda.launch import FFI_TARGET, Result, TensorMap, launch, prepare
+from jax_flash.cuda.launch import FFI_TARGET, Result, TensorMap, launch
 
 pytest.importorskip("cuda.bindings")
 
@@ -59,9 +61,13 @@ def scale_params(x, start):
     )
 
 
+def launch_scale(params, threads=32):
+    return launch(SCALE, "scale", params, blocks=4, threads=threads, shared_bytes=0)
+
+
 def scale(x, start, threads=32):
     params = scale_params(x, start)
-    arrays = launch(SCALE, "scale", params, blocks=4, threads=threads, shared_bytes=0)
+    arrays = launch_scale(params, threads)
     return arrays[params["total"]], arrays[params["visits"]]
 
 
@@ -97,8 +103,8 @@ def test_lowers_without_a_gpu_and_passes_a_repeated_array_once(hopper):
 
 
 def test_values_and_sizes_do_not_change_the_kernel(hopper):
-    shaped = [jax.ShapeDtypeStruct((size,), np.float32) for size in (10, 20)]
-    assert len({prepare(SCALE, "scale", scale_params(x, x)) for x in shaped}) == 1
+    texts = [lower_for_cuda(scale, ones(size), ones(size)) for size in (10, 20)]
+    assert len({re.search(r'digest = "(\w+)"', text)[1] for text in texts}) == 1
 
 
 def test_results_vary_as_the_operands_do(hopper):
@@ -127,12 +133,12 @@ def test_results_vary_as_the_operands_do(hopper):
 )
 def test_description_is_checked_against_the_struct(hopper, change, message):
     with pytest.raises(CompileError, match=message):
-        prepare(SCALE, "scale", change(scale_params(ones(2), ones(1))))
+        launch_scale(change(scale_params(ones(2), ones(1))))
 
 
 def test_python_numbers_are_refused():
     with pytest.raises(TypeError, match=r"Params\.terms\[0\] has no C type"):
-        prepare(SCALE, "scale", dict(terms=[1]))
+        launch_scale(dict(terms=[1]))
 
 
 @pytest.mark.parametrize(

@@ -90,11 +90,6 @@ class TensorMap:
         require(not 0 < self.swizzle < box[-1] * itemsize, "box rows no wider than the swizzle")
 
 
-def prepare(source: str, name: str, params: Mapping[str, Any]) -> Kernel:
-    """Compiles what `launch` would. Shape-and-dtype structs may stand in for the arrays."""
-    return _compile(source, name, _lay_out(params))
-
-
 def launch(
     source: str,
     name: str,
