@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import jax
 
 from jax_flash.cuda import sm80_plan
 from jax_flash.cuda.backward_pass import backward
 from jax_flash.cuda.device import target
 from jax_flash.cuda.forward_pass import forward
-from jax_flash.cuda.layout import Sizes
+from jax_flash.cuda.layout import Sizes, ceil_div
 from jax_flash.cuda.source import FLOAT_FORMATS, FORMATS
 from jax_flash.cuda.translate import why_untranslatable
 from jax_flash.ir.expr import walk
@@ -21,6 +19,8 @@ __all__ = ["backward", "forward", "why_unsupported"]
 # Sums of two positions, and counts of tiles, stay within 32 bits.
 _MAX_LENGTH = 2**29
 _MAX_TILES = 2**30
+# So do the bytes of one token's heads.
+_MAX_HEADS = 2**20
 # Their descriptions must fit in a kernel's 4 KB of parameters.
 _MAX_OPERANDS = 32
 
@@ -74,13 +74,17 @@ def _why_not_these_sizes(problem: Problem, inputs: Inputs, is_backward: bool) ->
             f"{inputs.value.shape[-1]}"
         )
     length = max(sizes.rows, sizes.columns)
-    if (
-        length > _MAX_LENGTH
-        or math.prod([sizes.examples, sizes.heads, length // 16 + 1]) > _MAX_TILES
-    ):
-        return f"the kernels take {_MAX_LENGTH} tokens, and {16 * _MAX_TILES} tokens times heads"
+    if length > _MAX_LENGTH:
+        return f"the kernels take 2^29 tokens in a sequence, not {length}"
+    if sizes.heads > _MAX_HEADS:
+        return f"the kernels take 2^20 heads, not {sizes.heads}"
+    if sizes.examples * sizes.heads * ceil_div(length, 16) > _MAX_TILES:
+        return (
+            "the kernels take 2^34 for examples x heads x tokens, with tokens rounded up to 16, "
+            f"not {sizes.examples} x {sizes.heads} x {length}"
+        )
     if (operands := len(inputs.score_operands) + len(inputs.output_operands)) > _MAX_OPERANDS:
-        return f"the kernels take {_MAX_OPERANDS} arrays in mods, and this call has {operands}"
+        return f"the kernels take {_MAX_OPERANDS} arrays in options and mods, not {operands}"
     # Whatever Hopper's own kernels take, these can too.
     planner = sm80_plan.PortablePlanner(target(), sizes, inputs.query.dtype.itemsize, False)
     try:
