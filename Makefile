@@ -18,7 +18,7 @@ DEVELOP_EXTRAS := lint,$(if $(CUDA),test$(comma)$(CUDA),test-without-gpu)
 PYTEST := -m pytest --numprocesses=auto --maxprocesses=8 -m "not large"
 MATRIX := test-oldest-jax test-newest-jax test-x64 test-strict
 
-.PHONY: run test matrix $(MATRIX) notebooks lint bench clean
+.PHONY: run test test-large sweep sanitize matrix $(MATRIX) notebooks lint bench clean
 
 run: $(VENV)/.installed-$(RUN_EXTRAS)
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -28,6 +28,17 @@ bench: $(VENV)/.installed-$(RUN_EXTRAS)
 
 test: $(VENV)/.installed-$(DEVELOP_EXTRAS)
 	$(BIN)/python $(PYTEST) $(ARGS)
+
+# These three need a GPU.
+test-large: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	$(BIN)/python -m pytest -m large $(ARGS)
+
+sweep: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	$(BIN)/python -m pytest --numprocesses=logical --maxprocesses=16 --maxschedchunk=1 \
+	  tests/test_attention_sweep.py --long-sweep $(ARGS)
+
+sanitize: $(VENV)/.installed-$(DEVELOP_EXTRAS)
+	$(BIN)/python tests/sanitize.py $(ARGS)
 
 matrix:
 	$(MAKE) --keep-going $(MATRIX)

@@ -22,6 +22,10 @@ def has_nvidia_gpu():
     return "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long-sweep", action="store_true", help="draw over 500 calls on the GPU")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; runs on the kernels alone")
     config.addinivalue_line("markers", "large: as gpu, and takes gigabytes, so run in one process")
@@ -40,6 +44,19 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture
+def use_family(monkeypatch):
+    """Takes "sm80" or "default", and holds for the functions that the test goes on to `jit`."""
+    return lambda name: name == "sm80" and monkeypatch.setenv("JAX_FLASH_KERNELS", name)
+
+
+@pytest.fixture(params=["default", "sm80"])
+def family(request, use_family):
+    """Runs a test on each family of kernels."""
+    use_family(request.param)
+    return request.param
+
+
 def pytest_collection_modifyitems(items):
     """Drops the pairs of test and backend that do not apply, and skips what needs a missing GPU."""
     kept = []
@@ -48,6 +65,8 @@ def pytest_collection_modifyitems(items):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         needs_gpu = bool(marks & {"gpu", "large"})
         if backend == "xla" and needs_gpu:
+            continue
+        if backend == "xla" and item.callspec.params.get("family") == "sm80":
             continue
         if backend == "cuda" and ("xla_only" in marks or not (needs_gpu or has_nvidia_gpu())):
             continue
