@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from harness import Expected, assert_close, bfloat16, check, expect, float16, random_call, run
 from harness.calls import check_each, run_each
+from harness.draws import with_outliers
 from harness.options import gpu
 
 LOWEST = [-1e9, float(np.finfo(np.float32).min), -np.inf]
@@ -81,6 +82,18 @@ def test_peaked_softmax(backend, dtype):
     check(backend, call.replace(q=call.q * dtype.type(8)))
 
 
+@pytest.mark.parametrize("dtype", [bfloat16, gpu(float16)], ids=str)
+def test_outlier_channels(backend, dtype):
+    call = random_call(1, 400, dtype=dtype, is_causal=True)
+    check(backend, with_outliers(call))
+
+
+def test_float16_scores_past_their_range(backend):
+    """Products of up to 10^6 must never pass through float16."""
+    call = random_call(1, 400, dtype=float16, is_causal=True, scale=2.0**-17)
+    check(backend, call.replace(q=call.q * float16.type(256), k=call.k * float16.type(128)))
+
+
 def test_float16_values_near_their_range(backend):
     call = random_call(1, 400, dtype=float16, is_causal=True)
     v, cotangent = call.v * float16.type(8192), call.out_cotangent / float16.type(64)
@@ -119,20 +132,34 @@ def test_row_of_minus_infinity_is_empty(backend):
 
 
 @pytest.mark.parametrize(("offset", "limit"), [(2, 0.015), (8, 0.12)])
-def test_common_offset_in_keys_and_values(backend, offset, limit):
+def test_common_offset_in_keys_and_values(backend, family, offset, limit):
     """A row term taken from the rounded output would give errors of 10% and 160%."""
     call = random_call(1, 512, N=1, H=128)
     call = call.replace(k=call.k + bfloat16.type(offset), v=call.v + bfloat16.type(offset))
     dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
-    assert np.linalg.norm(dq - right) / np.linalg.norm(right) < limit
+    error = np.linalg.norm(dq - right) / np.linalg.norm(right)
+    print(f"dq is off by {error:.2%}")
+    assert error < limit
 
 
-def test_nan_in_a_visible_input_shows_in_the_output(backend):
-    calls = [random_call(2, 300) for _ in "qkv"]
+@pytest.mark.parametrize(("T", "S"), [(300, 300), gpu(3, 3000)], ids=["training", "split keys"])
+def test_nan_in_a_visible_input_shows_in_the_output_and_the_gradients(backend, family, T, S):
+    calls = [random_call(2, T, S) for _ in "qkv"]
     for call, name in zip(calls, "qkv", strict=True):
-        getattr(call, name)[1, 250, 1, 5] = np.nan
-    poisoned = [np.s_[1, 250, 1], np.s_[1, :, 1], np.s_[1, :, 1, 5]]
+        getattr(call, name)[1, 2 if name == "q" else 250, 1, 5] = np.nan
+    poisoned = [np.s_[1, 2, 1], np.s_[1, :, 1], np.s_[1, :, 1, 5]]
     for name, results, where in zip("qkv", run_each(backend, calls), poisoned, strict=True):
         expected = np.zeros(results["out"].shape, bool)
         expected[where] = True
         np.testing.assert_array_equal(np.isnan(results["out"]), expected, f"NaN in {name}")
+        np.testing.assert_array_equal(np.isnan(results["dq"]).any(-1), expected.any(-1))
+        assert np.isnan(results["dk"][1, :, 1]).all()
+
+
+def test_nan_in_a_visible_bias_shows(backend):
+    """Even where it is the only score of its row."""
+    bias = np.zeros((300, 300), np.float32)
+    bias[[0, 200], [0, 7]] = np.nan
+    out = run(backend, random_call(1, 300, bias=bias, is_causal=True))["out"]
+    assert np.flatnonzero(np.isnan(out).all((0, 2, 3))).tolist() == [0, 200]
+    assert np.isnan(out).sum() == 2 * out[0, 0].size

@@ -41,7 +41,8 @@ def backward(
     # The forward pass's tiles, so that the products come out with the same bits.
     tiling = choose_tiling(inputs, schedule)
     dtype = scores.working_dtype(inputs.query.dtype)
-    sees_keys = saved.row_max != -jnp.inf
+    # XLA's maximum may pass over NaN, which the sum still shows.
+    sees_keys = (saved.row_max != -jnp.inf) | jnp.isnan(saved.denominator)
     out_cotangent = jnp.where(sees_keys.mT[..., None], cotangents.out, 0)
     row_term = (unrounded(saved) * out_cotangent.astype(dtype)).sum(-1).mT
     offset = row_term
