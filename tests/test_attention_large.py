@@ -1,31 +1,15 @@
 """Sizes of real models, and beyond 32-bit offsets and CUDA's grids, with inputs made on the GPU."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import Call, assert_close, assert_same_bits, bfloat16, expect
+from harness import Call, Expected, assert_close, assert_same_bits, expect, float32
 from harness.calls import attention_on, stage
+from harness.device_calls import device_call, noise
 from harness.options import documents
 
-
-@functools.partial(jax.jit, static_argnums=1)
-def noise(seed, shape):
-    """Uniform in [-2, 2), from a hash that XLA fuses: `jax.random` would need as much again."""
-    state = jnp.uint32(seed)
-    for axis in range(len(shape)):
-        state = (state + jax.lax.broadcasted_iota(np.uint32, shape, axis)) * np.uint32(0x9E3779B1)
-        state = (state ^ state >> 15) * np.uint32(0x85EBCA6B)
-        state ^= state >> 13
-    return ((state >> 24).astype(np.float32) / 64 - 2).astype(bfloat16)
-
-
-def device_call(B, T, S, N, K, H, **options):
-    shapes = [(B, T, N, H), (B, S, K, H), (B, S, K, H), (B, T, N, H)]
-    q, k, v, cotangent = (noise(seed << 24, shape) for seed, shape in enumerate(shapes))
-    return Call(q, k, v, options, cotangent)
+import jax_flash
 
 
 def pick(arrays, where):
@@ -80,6 +64,57 @@ def test_131072_tokens_with_new_documents_at_every_step(backend):
         assert_same_bits(jax.device_get(function(*arguments)), jax.device_get(results))
         alone = Call(options={"is_causal": True}, **pick(arrays, np.s_[:, -last:]))
         assert_close(pick(results, np.s_[:, -last:]), expect(alone)[0])
+
+
+@pytest.mark.large
+def test_a_million_tokens(backend, family, T=2**20 + 77):
+    """Only a few queries have a cotangent, so those alone give the right dk and dv in full."""
+    rows = np.r_[np.linspace(T // 50, T - 9, 28, dtype=np.int32), T - 4 : T].astype(np.int32)
+    call = device_call(1, T, T, 1, 1, 64, is_causal=True)
+
+    @jax.jit
+    def sampled(q, k, v, cotangent):
+        mask = jnp.arange(T, dtype=np.int32)[None] <= rows[:, None]
+        few = [x.astype(float32) for x in (q[:, rows], k, v, cotangent[:, rows])]
+        function, arguments = stage(
+            attention_on("reference"), Call(*few[:3], {"mask": mask}, few[3])
+        )
+        return function(*arguments), jnp.zeros_like(cotangent).at[:, rows].set(cotangent[:, rows])
+
+    right, cotangent = sampled(call.q, call.k, call.v, call.out_cotangent)
+    function, arguments = stage(attention_on(backend), call.replace(out_cotangent=cotangent))
+    results = jax.jit(function)(*arguments)
+    results |= pick({name: results[name] for name in ("out", "residual", "dq")}, np.s_[:, rows])
+
+    @jax.jit
+    def worst_row(result, right):
+        return (jnp.abs(result.astype(float32) - right).max(-1) / jnp.abs(right).max(-1)).max()
+
+    # Four roundings to bfloat16 of a row's largest element.
+    errors = {name: worst_row(results[name], right[name]) for name in ("out", "dq", "dk", "dv")}
+    assert_close(errors, dict.fromkeys(errors, Expected(0.0, 4 * 2.0**-7)))
+    np.testing.assert_allclose(results["residual"], right["residual"], atol=1e-3)
+
+
+@pytest.mark.large
+def test_one_example_of_over_2_to_the_31_elements(backend, family, T=2**20 + 77):
+    call = device_call(1, T, T, 16, 1, 128, local_window_size=(20, 0))
+    function, arguments = stage(attention_on(backend), call)
+    arrays = call.differentiable() | {"out_cotangent": call.out_cotangent}
+    results = pick(jax.jit(function)(*arguments), np.s_[:, -120:])
+    expected = expect(call.replace(**pick(arrays, np.s_[:, -140:])))[0]
+    last = {name: Expected(x.value[:, 20:], x.bound[:, 20:]) for name, x in expected.items()}
+    assert_close(results, last)
+
+
+@pytest.mark.large
+def test_a_cache_of_over_2_to_the_32_elements(backend, pages=2**18 + 9):
+    cache, table = noise(1, (pages, 16, 8, 128)), np.int32([[-1, 3, pages // 2, -5]]) % pages
+    call = device_call(1, 1, 64, 16, 8, 128)
+    out = jax_flash.paged_attention(call.q, cache, cache, table, [64], implementation=backend)
+    keys = pick(cache, table[0]).reshape(call.k.shape)
+    expected = expect(Call(np.asarray(call.q), keys, keys, {}, np.asarray(out)), gradients=False)[0]
+    assert_close({"out": out}, {"out": expected["out"]})
 
 
 @pytest.mark.gpu
