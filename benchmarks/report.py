@@ -20,7 +20,7 @@ def header(names: Sequence[str]) -> str:
     if len(names) > 1:
         titles += [column.capitalize() for column in _COLUMNS]
         legend += " Ratios are the best peer's time over ours, so above 1 we are faster."
-    return f"{legend}\n\n{table_line(titles)}\n{table_line(['---'] * len(titles))}"
+    return f"{legend}\n{table_header(titles)}"
 
 
 def table_row(workload: str, row: Row, names: Sequence[str]) -> str:
@@ -81,6 +81,10 @@ def speedup(row: Row, column: str) -> tuple[float, str] | None:
 
 def _ratio(row: Row, column: str) -> str:
     return "{:.2f} {}".format(*found) if (found := speedup(row, column)) else ""
+
+
+def table_header(titles: Sequence[str]) -> str:
+    return f"\n{table_line(titles)}\n{table_line(['---'] * len(titles))}"
 
 
 def table_line(cells: Iterable[str]) -> str:

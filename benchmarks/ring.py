@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from benchmarks.jax_peers import Runner
-from benchmarks.report import table_line
+from benchmarks.report import table_header, table_line
 from benchmarks.worker import XLA_FLAGS
 from jax_flash.arguments import Options, check_options
 from jax_flash.core.operation import Placement
@@ -148,15 +148,12 @@ def break_even(ratios: Mapping[int, float], gpus: int) -> str:
 def report(times: Times) -> Iterator[str]:
     cases = sorted({case for case, _ in times})
 
-    def header(*titles: str) -> str:
-        return f"\n{table_line(titles)}\n{table_line(['---'] * len(titles))}"
-
     def both(value: Callable[..., float], *args: Any, digits: int = 0) -> str:
         return " / ".join(f"{value(name, *args):,.{digits}f}" for name in PASSES)
 
     yield "One step, forward / backward. The work is measured; the transfers are calculated."
     links = (f"{link.name} at {link.gigabytes_a_second} GB/s, µs" for link in LINKS)
-    yield header("Heads", "Local length", "Work, µs", "Sent, MB", *links)
+    yield table_header(["Heads", "Local length", "Work, µs", "Sent, MB", *links])
     for case in cases:
         work = both(lambda name, case: times[case, name], case)
         sent = both(lambda name, case: case.sent_bytes(name) / 1e6, case, digits=1)
@@ -164,7 +161,7 @@ def report(times: Times) -> Iterator[str]:
         yield table_line([f"{HEADS}/{case.key_heads}", f"{case.length:,}", work, sent, *transfers])
 
     yield "\nEstimated tokens on each GPU (and in all) from which the transfers are hidden."
-    yield header("Heads", "Ring", *(name.capitalize() for name in PASSES))
+    yield table_header(["Heads", "Ring", *(name.capitalize() for name in PASSES)])
     for key_heads in KEY_HEADS:
         own = [case for case in cases if case.key_heads == key_heads]
         for link in LINKS:

@@ -27,10 +27,10 @@ from benchmarks.workloads import Workload, make_inputs
 REPEATS = 10
 
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-# Matrix products go to cuBLAS, which needs no tuning. CUDA graphs would not change kernel times.
-XLA_FLAGS = (
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_gpu_enable_command_buffer="
-)
+# Matrix products go to cuBLAS, which needs no tuning.
+UNTUNED_PRODUCTS = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+# CUDA graphs would not change kernel times.
+XLA_FLAGS = f"{UNTUNED_PRODUCTS} --xla_gpu_enable_command_buffer="
 
 
 @dataclasses.dataclass(frozen=True)

@@ -235,8 +235,7 @@ def make_inputs(w: Workload) -> Inputs:
     if w.bias == "alibi":
         fixed["slopes"] = np.exp2(-8 * np.arange(1, w.heads + 1) / w.heads).astype(np.float32)
     if w.median_document:
-        ids = [np.repeat(np.arange(len(row)), row) for row in document_lengths(w)]
-        fixed["documents"] = np.array(ids, np.int32)
+        fixed["documents"] = document_ids(w)
     return Inputs(learned, fixed, _normal(out_shape, w.dtype, 3))
 
 
@@ -245,6 +244,10 @@ def document_lengths(w: Workload) -> list[np.ndarray]:
     draws = np.random.default_rng(0).lognormal(np.log(w.median_document), 1, (w.batch, w.length))
     ends = np.ceil(draws).cumsum(axis=1).clip(max=w.length).astype(np.int32)
     return [np.diff(np.unique(row), prepend=0) for row in ends]
+
+
+def document_ids(w: Workload) -> np.ndarray:
+    return np.array([np.repeat(np.arange(len(row)), row) for row in document_lengths(w)], np.int32)
 
 
 def document_bounds(w: Workload) -> tuple[np.ndarray, int]:

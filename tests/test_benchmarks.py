@@ -1,16 +1,20 @@
 """The benchmark at tiny shapes, its check of results, and its arithmetic."""
 
+import dataclasses
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 from benchmarks import chart, check, jax_peers, report
 from benchmarks.peers import OURS
+from benchmarks.usage import __main__ as usage
+from benchmarks.usage import cases
 from benchmarks.worker import Measurement, Method, Worker
 from benchmarks.workloads import GROUPS, make_inputs, random_workloads
 
@@ -104,3 +108,17 @@ def test_chart_draws_a_bar_for_each_pass_that_has_a_peer(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"workloads": rows}))
     figure = chart.draw(chart.load(tmp_path / "run.json"))
     assert [[bar.get_width() for bar in axes.patches] for axes in figure.axes] == [[1.5], [0.5]]
+
+
+def test_usage_command_times_a_training_step(capsys, tmp_path):
+    usage.main(["models", "--only", "Llama", "--tiny", "--lock", str(tmp_path / "lock")])
+    name, _, *times, ratio, _ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    ours, peer = (int(time.replace(",", "")) for time in times)
+    assert name == "Llama blocks with packed documents"
+    assert float(ratio) == pytest.approx(peer / ours, abs=0.02)
+
+
+def test_usage_refuses_to_time_results_that_differ(tmp_path):
+    case = dataclasses.replace(cases.GROUPS["calls"][0].tiny(), peer=partial(cases.XLA, scale=2.0))
+    with ThreadPoolExecutor() as pool, pytest.raises(check.WrongResult):
+        usage.Comparison(case, pool).cells(tmp_path / "lock")
