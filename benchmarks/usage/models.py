@@ -37,6 +37,7 @@ class Model:
             "up": (width, 2 * hidden if self.is_llama else hidden),
             "down": (hidden, width),
         }
+        shapes: dict[str, tuple[int, ...]]
         shapes = {name: (self.layers, *shape) for name, shape in block.items()}
         if self.vocabulary:
             shapes |= {"tokens": (self.vocabulary, width), "positions": (w.length, width)}
