@@ -32,6 +32,7 @@ _PARAMETERS = {
     "epilogue": "out, b, h, q_idx, d_idx",
 }
 _ZERO = literal(0, np.int32)
+_NO_SHIFT = np.zeros((), np.int32)
 # A factor in this range can be applied inside the softmax's exponent.
 _MODERATE = (1e-20, 1e20)
 # A cap so high that it changes no realistic score.
@@ -131,20 +132,15 @@ class _Drafting:
         self.input = node("input", self.real)
         self.options, self.cache, self.captures = options, cache, Captures()
 
-        shifts = (options.q_offset, *(origins or (np.zeros((), np.int32),) * 2))
+        shifts = (options.q_offset, *(origins or (_NO_SHIFT, _NO_SHIFT)))
         self.offset, self.row_origin, self.column_origin = map(self._shift, shifts)
         if cache is not None:
             self.offset = self._offset_from_the_end(queries, value.shape[-3])
             lengths = options.query_seq_lengths, options.key_value_seq_lengths
             shifts = tuple(x for x in lengths if x is not None)
-        self.first_query = op("add", self.offset, self.row_origin)
-        self.varying = frozenset().union(*(varying_axes(jax.typeof(x)) for x in shifts))
-        self.indices = (
-            EXAMPLE,
-            HEAD,
-            op("add", ROW, self.first_query),
-            op("add", COLUMN, self.column_origin),
-        )
+        self.first_query = _add(self.offset, self.row_origin)
+        self.shifts = shifts
+        self.indices = EXAMPLE, HEAD, _add(ROW, self.first_query), _add(COLUMN, self.column_origin)
 
     def _shift(self, array: AnyArray) -> Expr:
         return _ZERO if isinstance(array, np.ndarray) and not array.any() else self.view(array)
@@ -216,7 +212,7 @@ class _Drafting:
         out = self._scaled_input(self.cache.value_scale if self.cache else None)
         if self.options.epilogue is None:
             return None if out is self.input else out
-        row = op("add", ROW, self.row_origin)
+        row = _add(ROW, self.row_origin)
         out = self._trace("epilogue", self.output_grid, out, EXAMPLE, HEAD, row, COLUMN)
         # The backend does the one rounding, and saturates where `astype` would give NaN.
         if out.op == "convert_element_type" and out.dtype == self.options.out_dtype:
@@ -251,11 +247,14 @@ class _Drafting:
                 raise TypeError(f"`{name}` must return {wanted}, not {result.dtype}.")
             return result
 
-        return trace(checked, args, self.captures, grid, self.varying)[0]
+        varying = frozenset().union(*(varying_axes(jax.typeof(x)) for x in self.shifts))
+        return trace(checked, args, self.captures, grid, varying)[0]
 
     def band(self) -> Band:
         left, right = self.options.local_window_size
-        shift = op("sub", self.row_origin, self.column_origin)
+        shift = self.row_origin
+        if self.column_origin is not _ZERO:
+            shift = op("sub", shift, self.column_origin)
 
         def bound(size: AnyArray | None, sign: int) -> Expr | None:
             offset = None if self.cache else self.options.q_offset
@@ -302,8 +301,13 @@ def _is_moderate(number: AnyArray | Expr) -> TypeGuard[np.ndarray]:
     return isinstance(number, np.ndarray) and _MODERATE[0] < float(number) < _MODERATE[1]
 
 
+def _add(a: Expr, b: Expr) -> Expr:
+    """Most offsets are zero, and folding them in `op` would slow every eager call."""
+    return a if b is _ZERO else op("add", a, b)
+
+
 def _saturating_add(a: Expr, b: Expr) -> Expr:
     if _ZERO in (a, b):
-        return op("add", a, b)
+        return _add(a, b)
     room = (op("sub", -INT32_MAX - 1, op("min", a, 0)), op("sub", INT32_MAX, op("max", a, 0)))
     return op("add", a, clip(b, *room))
