@@ -11,23 +11,25 @@ from jax_flash.problem import Cotangents, Gradients, Inputs, Problem, Saved
 from jax_flash.xla import scores, sinks, visibility
 from jax_flash.xla.grid import pull_back
 from jax_flash.xla.output import unrounded
-from jax_flash.xla.tiling import CPU, Schedule, Tile, accumulate, choose_tiling, cut, paste
+from jax_flash.xla.tiling import CPU, Schedule, Span, Tile, accumulate, choose_tiling, cut, paste
 
 
 class _Sums(NamedTuple):
     query: Array
-    key: Array
-    value: Array
+    key: Array  # (*B, K, H, S), as the products come
+    value: Array  # likewise
     operands: dict[int, Array]
 
 
 class _Strip(NamedTuple):
     query: Array
-    out_cotangent: Array
     row_max: Array
-    normaliser: Array
+    # These two are divided by the row's denominator, so that its weights need not be.
+    out_cotangent: Array
     # What the softmax subtracts from the cotangent of each of the row's weights.
     offset: Array
+    transposed_query: Array
+    transposed_out_cotangent: Array
 
 
 def backward(
@@ -52,11 +54,11 @@ def backward(
 
     def add_strip(first: Tile, sums: _Sums) -> _Sums:
         real = cut(sees_keys, first.in_rows)[..., None]
-        strip = _Strip(
-            scores.load(inputs.query, first.in_query, real),
-            scores.load(out_cotangent, first.in_query),
-            *(cut(array, first.in_rows)[..., None] for array in by_row),
-        )
+        row_max, normaliser, offset = (cut(array, first.in_rows)[..., None] for array in by_row)
+        query = scores.load(inputs.query, first.in_query, real)
+        cotangent = scores.load(out_cotangent, first.in_query) * normaliser
+        transposed = (scores.transposed(x, first.key_heads.size) for x in (query, cotangent))
+        strip = _Strip(query, row_max, cotangent, offset * normaliser, *transposed)
         added = visibility.for_each_tile(
             problem,
             inputs,
@@ -68,18 +70,18 @@ def backward(
         query = jnp.where(real, added.query, 0).swapaxes(-3, -2)
         return added._replace(query=paste(sums.query, first.in_query, query))
 
-    batch = inputs.query.shape[:-3]
+    batch, (length, key_heads) = inputs.query.shape[:-3], inputs.key.shape[-3:-1]
     zeros = _Sums(
         jnp.zeros_like(inputs.query),
-        jnp.zeros((*batch, *inputs.key.shape[-3:]), dtype),
-        jnp.zeros((*batch, *inputs.value.shape[-3:]), dtype),
+        jnp.zeros((*batch, key_heads, inputs.key.shape[-1], length), dtype),
+        jnp.zeros((*batch, key_heads, inputs.value.shape[-1], length), dtype),
         {i: jnp.zeros(inputs.score_operands[i].shape, dtype) for i in wanted},
     )
     sums = tiling.for_each_strip(add_strip, zeros)
     return Gradients(
         sums.query,
-        sums.key.astype(inputs.key.dtype),
-        sums.value.astype(inputs.value.dtype),
+        jnp.moveaxis(sums.key, -1, -3).astype(inputs.key.dtype),
+        jnp.moveaxis(sums.value, -1, -3).astype(inputs.value.dtype),
         row_term,
         tuple(sums.operands[i].astype(inputs.score_operands[i].dtype) for i in wanted),
     )
@@ -87,9 +89,9 @@ def backward(
 
 def _add_tile(problem: Problem, inputs: Inputs, strip: _Strip, tile: Tile, sums: _Sums) -> _Sums:
     block = scores.compute_scores(problem, inputs, tile, strip.query)
-    weights = scores.relative_weights(problem.scale, block.masked, strip.row_max) * strip.normaliser
+    weights = scores.relative_weights(problem.scale, block.masked, strip.row_max)
     kept = scores.drop(problem, block.grid, weights)
-    kept_cotangent = scores.per_query(problem, strip.out_cotangent, block.value.mT)
+    kept_cotangent = scores.per_pair(problem, strip.out_cotangent, block.value)
     cotangent = problem.scale * (kept * kept_cotangent - weights * strip.offset)
 
     operands = sums.operands
@@ -100,12 +102,13 @@ def _add_tile(problem: Problem, inputs: Inputs, strip: _Strip, tile: Tile, sums:
         )
         operands = {i: accumulate(operands[i], tile.in_scores, parts[i]) for i in operands}
 
-    key_heads = tile.key_heads.size
-    key_part = scores.per_key(problem, cotangent, strip.query, key_heads)
-    value_part = scores.per_key(problem, kept, strip.out_cotangent, key_heads)
+    def add_per_key(total: Array, left: Array, weights: Array) -> Array:
+        spans = (*tile.batch, tile.key_heads, Span(0, total.shape[-2]), tile.columns)
+        return accumulate(total, spans, scores.per_key(problem, left, weights))
+
     return _Sums(
         sums.query + scores.per_query(problem, cotangent, block.key),
-        accumulate(sums.key, tile.in_key, key_part),
-        accumulate(sums.value, tile.in_key, value_part),
+        add_per_key(sums.key, strip.transposed_query, cotangent),
+        add_per_key(sums.value, strip.transposed_out_cotangent, kept),
         operands,
     )

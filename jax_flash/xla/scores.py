@@ -44,10 +44,21 @@ def per_query(problem: Problem, by_head: Array, by_key_head: Array) -> Array:
     return product.reshape(*by_head.shape[:-1], -1)
 
 
-def per_key(problem: Problem, weights: Array, by_head: Array, key_heads: int) -> Array:
-    """(*B, N, T, S) times (*B, N, T, Y) gives (*B, S, K, Y), summed over rows and groups."""
-    weights, by_head = _grouped(weights, key_heads), _grouped(by_head, key_heads)
-    return jnp.einsum("...kts,...kty->...sky", weights, by_head, precision=problem.precision)
+def per_pair(problem: Problem, by_head: Array, by_key_head: Array) -> Array:
+    """(*B, N, T, X) and (*B, K, S, X) give (*B, N, T, S)."""
+    grouped = _grouped(by_head, by_key_head.shape[-3])
+    product = jnp.einsum("...tx,...sx->...ts", grouped, by_key_head, precision=problem.precision)
+    return product.reshape(*by_head.shape[:-1], -1)
+
+
+def transposed(by_head: Array, key_heads: int) -> Array:
+    """The left side of `per_key`. XLA's fast product on a CPU cannot transpose it itself."""
+    return _grouped(by_head, key_heads).mT
+
+
+def per_key(problem: Problem, left: Array, weights: Array) -> Array:
+    """(*B, N, T, Y), `transposed`, and (*B, N, T, S) give (*B, K, Y, S), summed over groups too."""
+    return jnp.matmul(left, _grouped(weights, left.shape[-3]), precision=problem.precision)
 
 
 class Scores(NamedTuple):
@@ -68,7 +79,7 @@ def compute_scores(problem: Problem, inputs: Inputs, tile: Tile, query: Array) -
         else paging.load(problem, grid, tile, array, real).astype(query.dtype)
         for array in (inputs.key, inputs.value)
     )
-    products = per_query(problem, query, key.mT)
+    products = per_pair(problem, query, key)
     scores = products if problem.score is None else grid.apply(problem.score, products)
     visible = visibility.visible(problem, grid, tile)
     masked = scores if visible is None else jnp.where(visible, scores, -jnp.inf)
