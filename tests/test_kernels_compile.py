@@ -1,6 +1,7 @@
 """With no GPU: calls lower to our custom calls, and their kernels compile cleanly."""
 
 import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,20 @@ KEY = jax.random.key(0)
 
 
 @pytest.fixture
-def lower(monkeypatch):
+def compiled_ahead():
+    return []
+
+
+@pytest.fixture
+def lower(monkeypatch, compiled_ahead):
     """Gives the module's text and its kernels, for training unless told otherwise."""
     kernels = []
-    compile_kernel = launch.compile_kernel
+    compile_kernel, caller = launch.compile_kernel, threading.current_thread()
 
     def recording(*arguments):
-        kernels.append(compile_kernel(*arguments))
-        return kernels[-1]
+        kernel = compile_kernel(*arguments)
+        (kernels if threading.current_thread() is caller else compiled_ahead).append(kernel)
+        return kernel
 
     def lower_for(arch, function, *arguments, train=True):
         def with_gradients(*arguments):
@@ -147,6 +154,13 @@ def test_plain_training_is_three_custom_calls_and_nothing_else(lower):
     text, _ = lower("sm_90a", attend(is_causal=True), *qkv(128, K=2))
     operations = re.findall(r"= stablehlo\.(?!constant)(\w+)(?: @(\w+))?", text)
     assert operations == [("custom_call", launch.FFI_TARGET)] * 3
+
+
+def test_backward_kernels_compile_beside_the_forward_one(lower, compiled_ahead):
+    lower("sm_90a", attend(is_causal=True), *qkv(128, K=2), train=False)
+    assert not compiled_ahead
+    _, kernels = lower("sm_90a", attend(is_causal=True), *qkv(128, K=2))
+    assert compiled_ahead == kernels[1:] != []
 
 
 def test_new_sizes_scales_and_rates_need_no_new_kernel(lower):

@@ -5,14 +5,25 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_flash import xla
 from jax_flash.core.row_origin import shift_rows
-from jax_flash.problem import Cotangents, Gradients, Inputs, Outputs, Problem, Saved
+from jax_flash.problem import (
+    Cotangents,
+    Gradients,
+    Inputs,
+    Outputs,
+    Problem,
+    Saved,
+    keeps_remainder,
+)
 
 
 @functools.partial(
@@ -38,9 +49,13 @@ class Executor:
 
     def forward(self, problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
         problem, inputs = self.localise(problem, inputs)
-        if kernels := self._kernels(problem, inputs):
+        if not (kernels := self._kernels(problem, inputs)):
+            return xla.forward(problem, inputs, for_backward, self._schedule())
+        with ThreadPoolExecutor(1) as beside:
+            if for_backward:
+                # JAX lowers one pass after the other. If this fails, it fails again in its turn.
+                beside.submit(_compile_backward, kernels, problem, jax.tree.map(_type_of, inputs))
             return kernels.forward(problem, inputs, for_backward)
-        return xla.forward(problem, inputs, for_backward, self._schedule())
 
     def backward(
         self,
@@ -74,6 +89,21 @@ class Executor:
             raise ValueError(f'implementation="cuda" cannot run this call: {reason}')
         _warn_once(reason)
         return None
+
+
+def _type_of(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _compile_backward(kernels: ModuleType, problem: Problem, types: Inputs) -> None:
+    def run(inputs: Inputs) -> Gradients:
+        *leading, _ = inputs.query.shape
+        out = jnp.zeros((*leading, inputs.value.shape[-1]), inputs.query.dtype)
+        by_row = jnp.zeros(leading, np.float32).mT
+        saved = Saved(out, out if keeps_remainder(out.dtype) else None, by_row, by_row)
+        return kernels.backward(problem, inputs, saved, Cotangents(out, None), ())
+
+    jax.eval_shape(run, types)
 
 
 @functools.cache
