@@ -29,6 +29,8 @@ from benchmarks.worker import UNTUNED_PRODUCTS
 RUNS = 5
 RUN_SECONDS = 0.01
 START_UP = "start-up"
+# XLA aborts if it records cuDNN's dropout in a CUDA graph.
+XLA_FLAGS = f"{UNTUNED_PRODUCTS} --xla_gpu_enable_command_buffer=-CUDNN"
 
 
 class Comparison:
@@ -117,6 +119,6 @@ def main(words: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["XLA_FLAGS"] = f"{UNTUNED_PRODUCTS} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     main()
