@@ -148,6 +148,8 @@ class Saved(NamedTuple):
 class Cotangents(NamedTuple):
     out: Array  # of the output before the epilogue, in the query's dtype
     residual: Array | None  # (*B, N, T), of the log-sum-exp
+    # (*B, N, T), float32: `out` dotted with the output, if that is known. It only saves work.
+    row_term: Array | None = None
 
 
 class Gradients(NamedTuple):

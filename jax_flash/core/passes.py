@@ -93,7 +93,7 @@ class Backward(Operation):
         return (
             describe_inputs(inputs, score_wanted=self.wanted),
             describe_saved(saved),
-            Cotangents(_BY_FEATURE, None if cotangents.residual is None else _BY_ROW),
+            Cotangents(_BY_FEATURE, *(None if x is None else _BY_ROW for x in cotangents[1:])),
         )
 
     def results(self, arguments: tuple[Inputs, Saved, Cotangents]) -> Gradients:
@@ -116,7 +116,7 @@ class Backward(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueBackward(Operation):
-    """`(Inputs, Saved, the cotangent of out)` to `(Cotangents.out, the wanted gradients)`."""
+    """`(Inputs, Saved, the cotangent of out)` to `(Cotangents, the wanted gradients)`."""
 
     name = "epilogue_backward"
     problem: Problem
@@ -133,7 +133,8 @@ class EpilogueBackward(Operation):
     def results(self, arguments: tuple[Inputs, Saved, jax.Array]) -> PyTree:
         inputs, saved, _ = arguments
         operands = tuple(_like(Layout.QUERY, inputs.output_operands[i]) for i in self.wanted)
-        return _like(Layout.QUERY, saved.rounded), operands
+        row_term = _by_row(inputs) if saved.rounded.dtype == jnp.bfloat16 else None
+        return Cotangents(_like(Layout.QUERY, saved.rounded), None, row_term), operands
 
     def run(self, executor: Executor, arguments: tuple[Inputs, Saved, jax.Array]) -> PyTree:
         inputs, saved, cotangent = arguments
@@ -146,6 +147,12 @@ class EpilogueBackward(Operation):
         gradients: dict[int, jax.Array] = {}
         if problem.epilogue is not None:
             cotangent, gradients = pull_back(problem.epilogue, grid, exact, cotangent, self.wanted)
-        return cotangent.astype(saved.rounded.dtype), tuple(
+        row_term = None
+        if saved.rounded.dtype == jnp.bfloat16:
+            # Its factors are at hand here. XLA may skip a cast's rounding but never this one, which
+            # would not suit float16, since it has no subnormal numbers.
+            rounded = lax.reduce_precision(cotangent, exponent_bits=8, mantissa_bits=7)
+            row_term = lax.stop_gradient(rounded * exact).sum(-1).mT
+        return Cotangents(cotangent.astype(saved.rounded.dtype), None, row_term), tuple(
             gradients[i].astype(inputs.output_operands[i].dtype) for i in self.wanted
         )

@@ -96,15 +96,15 @@ def differentiable_operands(
 
 def epilogue_backward(
     request: Request, inputs: Inputs, saved: Saved, cotangent: Array, perturbed: frozenset[int]
-) -> tuple[Array, dict[int, Array]]:
-    """`Cotangents.out`, and the gradients of output operands by position."""
+) -> tuple[Cotangents, dict[int, Array]]:
+    """The cotangents but for the residual's, and the gradients of output operands by position."""
     problem = request.problem
     if problem.epilogue is None and saturation_limit(problem.out_dtype) is None:
-        return cotangent.astype(inputs.query.dtype), {}
+        return Cotangents(cotangent.astype(inputs.query.dtype), None), {}
     wanted = differentiable_operands(problem.epilogue, perturbed)
     operation = EpilogueBackward(problem, wanted)
-    cotangent, gradients = bind(operation, request.placement, (inputs, saved, cotangent))
-    return cotangent, dict(zip(wanted, gradients, strict=True))
+    cotangents, gradients = bind(operation, request.placement, (inputs, saved, cotangent))
+    return cotangents, dict(zip(wanted, gradients, strict=True))
 
 
 def run_backward(
@@ -119,14 +119,14 @@ def run_backward(
     problem = request.problem
     of_output: dict[int, Array] = {}
     if out_cotangent is None:
-        out_cotangent = jnp.zeros_like(saved.rounded)
+        cotangents = Cotangents(jnp.zeros_like(saved.rounded), None)
     else:
-        out_cotangent, of_output = epilogue_backward(
+        cotangents, of_output = epilogue_backward(
             request, inputs, saved, out_cotangent, wanted.output
         )
 
     positions = differentiable_operands(problem.score, wanted.score)
-    arguments = inputs, saved, Cotangents(out_cotangent, residual_cotangent)
+    arguments = inputs, saved, cotangents._replace(residual=residual_cotangent)
     gradients = bind(Backward(problem, positions), request.placement, arguments)
     of_score = dict(zip(positions, gradients.score_operands, strict=True))
     if problem.sink is not None and (sink := problem.sink.detail) in wanted.score:

@@ -101,6 +101,7 @@ def _prepare(
             "row_max": saved.row_max,
             "denominator": saved.denominator,
             "residual_cotangent": cotangents.residual,
+            "known_term": cotangents.row_term,
             "terms": terms,
             "row_term": row_term,
             "query_gradient": query_gradient,
@@ -111,6 +112,7 @@ def _prepare(
             "value_pieces": np.int32(sizes.value_features * pieces),
             "has_other_keys": np.int32(problem.has_other_keys),
         },
+        {"kTermIsKnown": cotangents.row_term is not None},
         blocks=heads * ceil_div(padded_rows, tiles.rows),
         threads=_ROW_TERM_THREADS,
     )

@@ -53,7 +53,7 @@ def _backward_rule(ring: Ring, kept: tuple[Shard, Saved, Any], given: Results) -
     if out is None:
         out = jnp.zeros_like(saved.rounded)
     else:
-        out, _ = reverse_mode.epilogue_backward(request, inputs, saved, out, frozenset())
+        out = reverse_mode.epilogue_backward(request, inputs, saved, out, frozenset())[0].out
 
     step = BackwardStep(
         ring.description,

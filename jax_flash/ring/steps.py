@@ -113,7 +113,7 @@ class BackwardStep:
         wanted = {i: self.shard.captured[i] for i in self.wanted_captured}
         _, to_captured, inputs = jax.vjp(inputs_from, wanted, has_aux=True)
         saved = Saved(*rows(self.saved, -3, -3, -1, -1))
-        cotangents = Cotangents(*rows(self.cotangents, -3, -1))
+        cotangents = Cotangents(*rows(self.cotangents, -3, -1, -1))
         operation = Backward(self.description.pair_problem, self.wanted_operands)
         gradients = bind(operation, self.placement, (inputs, saved, cotangents))
         (captured,) = to_captured(gradients.score_operands)

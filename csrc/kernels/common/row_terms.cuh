@@ -9,6 +9,7 @@ struct Params {
   Call call;
   const uint4 *rounded, *remainder, *out_cotangent;
   const float *row_max, *denominator, *residual_cotangent;
+  const float* known_term;  // the dot product below, if kTermIsKnown
   RowTerms* terms;
   float* row_term;
   uint4* query_gradient;
@@ -69,8 +70,9 @@ inline void run(const Params& p) {
     const int row = min(first_row + pass * kRowsPerPass, call.rows - 1);
     maxima[pass] = __ldg(p.row_max + flat_head * call.rows + row);
     denominators[pass] = __ldg(p.denominator + flat_head * call.rows + row);
+    if (kTermIsKnown && first_piece == 0) deltas[pass] = p.known_term[flat_head * call.rows + row];
     UNROLL
-    for (int done = 0; done < kValuePieces; done += kLanesPerRow) {
+    for (int done = 0; !kTermIsKnown && done < kValuePieces; done += kLanesPerRow) {
       const int piece = done + first_piece;
       const i64 at = token(row) * p.value_pieces + min(piece, p.value_pieces - 1);
       const float dot = dot_piece<Element>(p, at);
