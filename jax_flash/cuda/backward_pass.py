@@ -150,8 +150,13 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         tiles = sizes.examples * sizes.heads * call.row_tiles if call.column_tiles > 1 else 1
         sums = Result((tiles, tiling.share_floats), np.float32)
 
+    if site := call.variant.site:
+        table = layout.score_operands[site[0].detail].array
+        results[Makes.OPERAND] = Result(table.shape, table.dtype, zeroed=True)
+
     units = sizes.examples * sizes.key_heads * count
-    causal = call.variant.problem.band.upper is not None
+    # A mask tends to hide as much as causality does.
+    causal = any([call.variant.problem.band.upper, call.variant.problem.mask])
     section = schedule.backward_section(target(), sizes, tiling, units, causal)
     params = {
         "parts": int_params(parts),

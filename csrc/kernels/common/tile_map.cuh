@@ -42,30 +42,30 @@ struct Ids {
   }
 };
 
-// Evaluates pairs until it has seen both a visible and a hidden one.
+// Evaluates pairs until it has seen both a visible and a hidden one. Most tiles lie wholly within
+// the arrays and the band, and then the masks are all that is left to pay for.
+template <bool kIsWithin>
 inline int inspect_pairs(const Call& call, const Band& band, int example, int head, int row,
                          int column) {
-  constexpr int kRowsAtOnce = 8;
+  constexpr int kRowsAtOnce = 8, kPairsAtOnce = kRowsAtOnce * ceil_div(kTileColumns, 32);
   bool visible = false, hidden = false;
   const int end = min(row + kTileRows, call.rows);
   NO_UNROLL
-  for (int first = row; first < end; first += kRowsAtOnce) {
+  for (int first = row; first < end && !(visible && hidden); first += kRowsAtOnce) {
+    int seen = 0;
     UNROLL
     for (int i = 0; i < kRowsAtOnce; ++i) {
-      const int my_row = min(first + i, end - 1);
+      const int my_row = kIsWithin ? first + i : min(first + i, end - 1);
       const Range in_band = band.columns_of(my_row);
       UNROLL
       for (int done = 0; done < kTileColumns; done += 32) {
         const int my_column = column + min(done + lane(), kTileColumns - 1);
-        const bool sees = in_band.contains(my_column) &
-                          passes_masks(Point{call, example, head, my_row, my_column});
-        visible |= sees;
-        hidden |= !sees;
+        seen += (kIsWithin || in_band.contains(my_column)) &
+                passes_masks(Point{call, example, head, my_row, my_column});
       }
     }
-    visible = __any_sync(kAllLanes, visible);
-    hidden = __any_sync(kAllLanes, hidden);
-    if (visible && hidden) break;
+    visible |= __any_sync(kAllLanes, seen > 0);
+    hidden |= __any_sync(kAllLanes, seen < kPairsAtOnce);
   }
   return visible ? kVisited | (hidden ? kPartial : 0) : 0;
 }
@@ -90,7 +90,10 @@ inline int classify(const Call& call, const Band& band, int example, int head, i
         is_uniform && band.covers(call, row, column) && !queries.has_padding && !keys.has_padding;
     if (queries.shares_an_end_with(keys)) return kVisited | (full ? 0 : kPartial);
   }
-  return inspect_pairs(call, band, example, head, row, column);
+  const bool is_within =
+      kTileRows % 8 == 0 && row + kTileRows <= call.rows && band.covers(call, row, column);
+  return is_within ? inspect_pairs<true>(call, band, example, head, row, column)
+                   : inspect_pairs<false>(call, band, example, head, row, column);
 }
 
 inline void run(const Params& p) {
