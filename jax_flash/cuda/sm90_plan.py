@@ -146,7 +146,7 @@ class HopperPlanner:
             # Narrow heads spend longer in the softmax than in the products, so a third warpgroup
             # pays unless many of its rows are wasted.
             padding = round_up(self.sizes.rows, 192) / round_up(self.sizes.rows, 128)
-            if padding < 1.1 and not self.favours_short_tiles:
+            if padding < 1.2 and not self.favours_short_tiles:
                 yield self._tiling(Makes.OUTPUT, 192, 128, held_stages=2)
                 yield self._tiling(Makes.OUTPUT, 192, 128)
             yield self._tiling(Makes.OUTPUT, 128, 128, held_stages=2, stream_stages=3)
