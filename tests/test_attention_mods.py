@@ -70,6 +70,19 @@ def test_learned_table(backend, B, T, S):
     check(backend, random_call(B, T, S, N, score_mod=relative_table(N)))
 
 
+@pytest.mark.parametrize(
+    ("H", "more"),
+    [gpu(32, {"softcap": 3.0}), gpu(128, dropout()), gpu(256, {"scale": np.float32(0.05)})],
+)
+def test_each_distance_has_a_gradient_of_its_own(backend, H, more):
+    def mod(score, b, h, q_idx, kv_idx, table):
+        return score + table[h, q_idx - kv_idx + S] * 0.5
+
+    options = band([120, -30], right=140, keys=[300, 330]) | more
+    score_mod = Partial(mod, table=normal(0, (N, 2 * S + T)))
+    check(backend, random_call(B, T, S, N, 2, H, score_mod=score_mod, **options))
+
+
 def test_score_mod_follows_the_cap_and_the_bias(backend):
     options = {"softcap": 3.0, "bias": normal(0, (N, T, S)), "score_mod": SCORE_MODS["temperature"]}
     check(backend, random_call(B, T, S, N, K=2, **options))

@@ -21,7 +21,7 @@ from jax_flash.cuda.kernel_call import (
 )
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Layout, ceil_div, pad_last_axis, round_up, sequence_params
-from jax_flash.cuda.operand_gradient import operand_gradient
+from jax_flash.cuda.operand_gradient import operand_gradient, table_in_passing
 from jax_flash.cuda.plan import planner
 from jax_flash.cuda.tiling import Makes, Tiles, Tiling
 from jax_flash.cuda.variant import Variant
@@ -40,17 +40,23 @@ def backward(
     prepared = _prepare(variant, tilings, saved, cotangents)
 
     made: dict[Makes, Array] = {}
+    tables: dict[int, Array] = {}
     for tiling in tilings:
-        call = KernelCall(variant, tiling, prepared.inputs)
+        site = table_in_passing(variant, tiling, wanted)
+        call = KernelCall(dataclasses.replace(variant, site=site), tiling, prepared.inputs)
         made |= _sum_over_queries(call, prepared) if tiling.holds_keys else _sum_over_keys(call)
+        if site:
+            tables[site[0].detail] = made[Makes.OPERAND]
     return Gradients(
         made[Makes.QUERIES][..., : inputs.query.shape[-1]],
         made[Makes.KEYS][..., : inputs.key.shape[-1]],
         made[Makes.VALUES][..., : inputs.value.shape[-1]],
         prepared.row_term,
         tuple(
-            operand_gradient(variant, prepared.inputs, position, inputs.score_operands[position])
-            for position in wanted
+            tables[i]
+            if i in tables
+            else operand_gradient(variant, prepared.inputs, i, inputs.score_operands[i])
+            for i in wanted
         ),
     )
 
@@ -168,11 +174,12 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
             "counters": ticket,
             "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
         },
+        **({"table_gradient": results.get(Makes.OPERAND)} if call.is_hopper else {}),
     }
     arrays = call.launch("backward", Order(units, call.column_tiles, section), params, None, ticket)
     return {
         made: arrays[result]
-        if count == 1 or made == Makes.QUERIES
+        if count == 1 or made not in features
         else arrays[result].sum(-2).astype(dtype)
         for made, result in results.items()
     }

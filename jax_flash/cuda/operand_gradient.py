@@ -16,8 +16,19 @@ from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, Order
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Batch, ceil_div, round_up
 from jax_flash.cuda.plan import planner
+from jax_flash.cuda.tiling import Makes, Tiling
 from jax_flash.cuda.variant import Variant
 from jax_flash.ir.expr import Expr, operands_used
+
+
+def table_in_passing(
+    variant: Variant, tiling: Tiling, wanted: tuple[int, ...]
+) -> tuple[Expr, Expr] | None:
+    """The site of a table whose gradient this kernel makes besides its own, if there is one."""
+    if tiling.family != "sm90" or Makes.KEYS not in tiling.makes or not variant.problem.score:
+        return None
+    sites = (site for site in variant.problem.score.partials if site[0].detail in wanted)
+    return next(filter(variant.sums_with_keys, sites), None)
 
 
 def operand_gradient(variant: Variant, inputs: BackwardInputs, position: int, like: Array) -> Array:
@@ -99,7 +110,7 @@ def _gradient_at(variant: Variant, site: Expr, inputs: BackwardInputs, like: Arr
                 "gradient": result,
             }
         },
-        {"kGradientShape": f"GradientShape::{kind}", "kGradientOperand": site.detail},
+        {"kGradientShape": f"GradientShape::{kind}"},
     )[result]
     if operand.entries:
         return gradient

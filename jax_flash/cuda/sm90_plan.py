@@ -104,6 +104,8 @@ class HopperTiling(Tiling):
     def _staged_bytes(self, operand: Footprint) -> int:
         if operand.is_pairwise:
             return _tile_bytes(self.rows, self.columns, operand.itemsize)
+        if operand.by_distance:
+            return 4 * (self.rows + self.columns)
         return 4 * (self.rows if operand.by_row else self.columns if operand.by_column else 4)
 
 

@@ -72,14 +72,17 @@ def _traits(variant: Variant, tiles: Tiles) -> Iterator[str]:
         kind = [
             used and operand.rows > 1,
             used and operand.columns > 1,
+            position in variant.by_distance,
             used and operand.rows_are_outer and operand.columns % 2 == 0,
             position not in always_read,
             *staged.get(position, (-1, -1)),
         ]
+        site = variant.by_distance.get(position)
         yield (
             f"template <> struct OperandTraits<{position}> {{ "
             f"using Format = {FORMATS[operand.array.dtype.name] if used else 'Float32'}; "
-            f"static constexpr OperandKind kKind = {{{', '.join(map(_spell, kind))}}}; }};"
+            f"static constexpr OperandKind kKind = {{{', '.join(map(_spell, kind))}}}; "
+            f"{translate('index', *site.args) if site else ''}}};"
         )
 
 

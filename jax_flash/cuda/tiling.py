@@ -29,6 +29,7 @@ class Footprint(NamedTuple):
     by_row: bool
     by_column: bool
     itemsize: int
+    by_distance: bool = False
 
     @property
     def is_pairwise(self) -> bool:

@@ -103,7 +103,7 @@ def translate(name: str, expr: Expr) -> str:
     return "\n".join(
         [
             "template <class At>",
-            f"inline {register_type(expr.dtype)} {name}([[maybe_unused]] const At& at) {{",
+            f"static inline {register_type(expr.dtype)} {name}([[maybe_unused]] const At& at) {{",
             "  namespace op = ::jax_flash::scalar;",
             *lines,
             f"  return {names[expr]};",

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_flash.cuda.layout import Layout, Operand
 from jax_flash.cuda.tiling import Constant, Footprint
+from jax_flash.ir.dependence import functions_of_distance
 from jax_flash.ir.expr import Expr, literal, node, operands_used, walk
 from jax_flash.problem import Problem, keeps_rounded
 
@@ -106,14 +107,45 @@ class Variant:
         return Variant(hidden, self.layout)
 
     @functools.cached_property
+    def by_distance(self) -> dict[int, Expr]:
+        """The tables whose one lookup finds the same word all along each diagonal, and that."""
+        sites = [expr for expr in walk(*self._per_score) if expr.op == "lookup"]
+        tables = [site.detail for site in sites]
+        return {
+            site.detail: site
+            for site in sites
+            if tables.count(site.detail) == 1
+            and site.dtype.itemsize == 4
+            and site in functions_of_distance(site)
+            and not self._reads_vectors(site)
+            and all(expr.op != "input" for expr in walk(site))
+        }
+
+    @functools.cached_property
     def footprints(self) -> tuple[Footprint, ...]:
         """Of the operands that are read beside the scores."""
-        used = operands_used(*self.pair_hooks.values(), *self.mask_hooks.values())
+        diagonals = set(self.by_distance.values())
+        exprs = walk(*self._per_score, stop=diagonals.__contains__)
+        used = {expr.detail for expr in exprs if expr.op == "read" or expr in diagonals}
         return tuple(
-            Footprint(position, x.rows > 1, x.columns > 1, x.array.dtype.itemsize)
+            Footprint(position, x.rows > 1, x.columns > 1, x.array.dtype.itemsize, x.entries > 0)
             for position, x in enumerate(self.layout.score_operands)
-            if position in used and not x.entries
+            if position in used
         )
+
+    @property
+    def has_steady_slope(self) -> bool:
+        """Whether the slope is one number for each example, and so can multiply finished sums."""
+        slope = self.pair_hooks["score_slope"]
+        return (
+            not self._varies_in_a_tile(slope) and self.layout.extent(operands_used(slope))[1] == 1
+        )
+
+    def sums_with_keys(self, site: tuple[Expr, Expr]) -> bool:
+        """Whether Hopper's kernel for the keys' gradient can make this gradient in passing."""
+        lookup, partial = site
+        is_steady = self.has_steady_slope and not self._varies_in_a_tile(partial)
+        return is_steady and lookup.detail in self.by_distance
 
     def operands(self) -> list[tuple[Operand, bool]]:
         """Each operand in the kernel's numbering, and whether it is read."""
@@ -143,11 +175,21 @@ class Variant:
             "kHasSink": problem.sink is not None,
             "kOutIsRounded": not keeps_rounded(problem, layout.query.dtype),
             "kSlopeVaries": self._varies_in_a_tile(self.pair_hooks["score_slope"]),
+            "kSlopeIsSteady": self.has_steady_slope,
+            "kGradientOperand": self.site[0].detail if self.site else -1,
             "kPartialVaries": self._varies_in_a_tile(self.pair_hooks["score_partial"]),
         }
 
-    def _varies_in_a_tile(self, root: Expr) -> bool:
+    @property
+    def _per_score(self) -> list[Expr]:
+        return [*self.pair_hooks.values(), *self.mask_hooks.values()]
+
+    def _reads_vectors(self, root: Expr) -> bool:
+        """Whether it reads an operand that varies by row or by column."""
         operands = [self.layout.score_operands[position] for position in operands_used(root)]
-        return any(x.rows > 1 or x.columns > 1 for x in operands) or any(
+        return any(x.rows > 1 or x.columns > 1 for x in operands)
+
+    def _varies_in_a_tile(self, root: Expr) -> bool:
+        return self._reads_vectors(root) or any(
             expr.op in ("input", "row", "column") for expr in walk(root)
         )

@@ -108,9 +108,7 @@ class Splitter:
         array = self._outside.array(expr)
         grid = self._outside.grid
         is_line = any(array.shape[grid.axes.index(axis) - 3] == 1 for axis in (ROW, COLUMN))
-        if is_line and array.dtype.itemsize < 4:
-            array = array.astype(np.float32 if is_float(expr) else np.int32)
-        return self._join(expr, self._add(array), read)
+        return self._join(expr, self._add(_as_words(array) if is_line else array), read)
 
     def _gather(self, expr: Expr) -> Expr:
         if expr.detail not in self._tables:
@@ -120,7 +118,7 @@ class Splitter:
         return self._look_up(expr, positions, self._lowered[expr.args[0]], last)
 
     def _by_distance(self, expr: Expr) -> Expr:
-        table = self._outside.table_by_distance(expr)
+        table = _as_words(self._outside.table_by_distance(expr))
         # The sizes are operands, so that a new length compiles no new kernel.
         shape = (1,) * (table.ndim - 1)
         middle = max(self._outside.grid.extent(ROW), 1) - 1
@@ -154,6 +152,12 @@ class Splitter:
         if not low:
             return high
         return op("add", high if is_float(expr) else op("shift_left", high, 32), *low)
+
+
+def _as_words(array: Array) -> Array:
+    """Kernels copy vectors and diagonals to shared memory a word at a time."""
+    wide = np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else np.int32
+    return array.astype(wide) if array.dtype.itemsize < 4 else array
 
 
 def _is_costly(expr: Expr, axes: frozenset[str], hoists: bool) -> bool:

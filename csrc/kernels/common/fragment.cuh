@@ -39,6 +39,20 @@ inline void round_to_operand(const float (&x)[2 * N], Pair<Element> (&operand)[N
   for (int i = 0; i < N; ++i) operand[i] = Element::pack(x[2 * i], x[2 * i + 1]);
 }
 
+// Loads four matrices of 8 rows by 16 bytes; lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed>
+inline void load_matrices(u32 (&x)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(u32(__cvta_generic_to_shared(row))));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(u32(__cvta_generic_to_shared(row))));
+  }
+}
+
 // Stores four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
 inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

@@ -4,15 +4,10 @@
 // fixed order and with no buffer for the terms. Only a table's entries are then added atomically.
 #pragma once
 
+#include "common/diagonals.cuh"
 #include "common/items.cuh"
 
 namespace jax_flash {
-
-inline void add_if(bool condition, float* to, float x) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
-                   u32{condition}),
-               "l"(to), "f"(x));
-}
 
 // A box of steps. Each axis has its size in either the kept or the summed box, and 1 in the other.
 struct Box {
@@ -88,14 +83,14 @@ struct OperandSums {
           floats[(i64{step.part} * (kTileRows / 16) + fragment) * columns + column] = total;
         }
       }
+    } else if constexpr (OperandTraits<kGradientOperand>::kKind.by_distance) {
+      Diagonals<N>(sum).template add_to<false>(floats, call, step, 16 * fragment, call.scale);
     } else {
-      float* const table =
-          floats + call.offset_in(call.operands[kGradientOperand], step.example, step.head);
       UNROLL
       for (int i = 0; i < N; ++i) {
         const Point at{call, step.example, step.head, int(first + lane_row()) + 8 * half_of(i),
                        int(step.column + lane_column()) + offset_of(i)};
-        add_if(sum[i] != 0, table + gradient_index(at), sum[i] * call.scale);
+        if (sum[i] != 0) add_to_table(floats, at, sum[i] * call.scale);
       }
     }
   }

@@ -32,8 +32,8 @@ struct ScoreGradients : Scores<kTransposed> {
   }
 
   // Turns modified and masked scores into weights.
-  template <int N>
-  void weigh(float (&scores)[N], bool far) const {
+  template <int N, class Term>
+  void weigh(float (&scores)[N], bool far, Term term) const {
     const float gain = this->call.scale * kLog2E;
     if (far) {
       // The cap keeps weights finite should a huge score not round as it did in the forward pass.
@@ -57,6 +57,7 @@ struct ScoreGradients : Scores<kTransposed> {
   template <bool kDerivativeVaries, int N, class Derivative, class Await>
   void differentiate(float (&scores)[N], float (&cotangents)[N], bool partial,
                      Derivative derivative, Await await_cotangents, bool far) const {
+    const auto term = term_reader();
     if constexpr (kDerivativeVaries) {
       await_cotangents();
       UNROLL
@@ -73,7 +74,7 @@ struct ScoreGradients : Scores<kTransposed> {
         if constexpr (kDerivativeVaries) cotangents[i] = 0;
       });
     }
-    weigh(scores, far);
+    weigh(scores, far, term);
     if constexpr (!kDerivativeVaries) await_cotangents();
     UNROLL
     for (int i = 0; i < N; ++i) {
@@ -91,11 +92,24 @@ struct ScoreGradients : Scores<kTransposed> {
   }
 
  private:
-  float term(float (RowTerms::*field)[2], int i) const {
-    const auto [own, more] = this->at(i).tile_row;
-    const float* const pair = (terms + own / 2)[more / 2].*field;
-    if constexpr (!kTransposed) return pair[own % 2];
-    return widen_from_pair<Float32>(pair, more % 2, [](auto* at) { return *at; });
+  // Gives element i's term. A thread that has only two queries reads theirs at once, so that
+  // `await_cotangents` may release them.
+  auto term_reader() const {
+    using Field = float (RowTerms::*)[2];
+    if constexpr (kTransposed) {
+      return [this](Field field, int i) {
+        const auto [own, more] = this->at(i).tile_row;
+        return widen_from_pair<Float32>((terms + own / 2)[more / 2].*field, more % 2,
+                                        [](auto* at) { return *at; });
+      };
+    } else {
+      const u32 row = this->at(0).tile_row.own;
+      const RowTerms &upper = terms[row / 2], &lower = terms[row / 2 + 4];
+      const RowTerms mine{{upper.shift[row % 2], lower.shift[row % 2]},
+                          {upper.delta[row % 2], lower.delta[row % 2]},
+                          {upper.base[row % 2], lower.base[row % 2]}};
+      return [mine](Field field, int i) { return (mine.*field)[half_of(i)]; };
+    }
   }
 };
 

@@ -59,7 +59,56 @@ struct Scores {
         }
       }
     }
+
+    // A table by distance is staged with an entry for each diagonal, the lowest first.
+    template <int I>
+    auto lookup(int index) const {
+      using Format = typename OperandTraits<I>::Format;
+      constexpr OperandKind kKind = OperandTraits<I>::kKind;
+      if constexpr (kKind.staged_at < 0) {
+        return Point::lookup<I>(index);
+      } else {
+        const int own = tile_column.own - tile_row.own, more = tile_column.more - tile_row.more;
+        const auto* const entries =
+            reinterpret_cast<const typename Format::Bits*>(staged + kKind.staged_at);
+        return Format::widen((entries + own)[kTileRows - 1 + more]);
+      }
+    }
   };
+
+  // Staged tiles of 16-bit numbers are loaded eight elements at a time, already in their places.
+  template <int I>
+  static constexpr bool kLoadsMatrices = [] {
+    constexpr OperandKind kKind = OperandTraits<I>::kKind;
+    return kKind.staged_at >= 0 && kKind.by_row && kKind.by_column && !kKind.mask_only &&
+           sizeof(typename OperandTraits<I>::Format::Bits) == 2;
+  }();
+
+  struct AtMatrices : At {
+    const u32 (*matrices)[4];  // of each operand
+    int element;
+
+    template <int I>
+    auto read() const {
+      if constexpr (kLoadsMatrices<I>) {
+        return OperandTraits<I>::Format::widen(matrices[I][element / 2] >> element % 2 * 16);
+      } else {
+        return At::template read<I>();
+      }
+    }
+  };
+
+  // Elements i to i + 7 of a staged tile.
+  void load_elements(u32 (&pairs)[4], const char* tile, int i) const {
+    const u32 down = first + lane() / 8u % 2 * 8, across = lane() / 16u * 8, row = lane() % 8u;
+    if constexpr (kTransposed) {
+      tile += swizzled<kTileRows>(across + row, 2 * down) + swizzled<kTileRows>(2 * i, 0);
+    } else {
+      tile += swizzled<kTileRows>(down + row, 2 * across) ^ 4 * i % 128;
+      tile += swizzled<kTileRows>(0, 4 * i - 4 * i % 128);
+    }
+    load_matrices<kTransposed>(pairs, tile);
+  }
 
   At at(int i, float input = 0) const {
     const Position down{first + lane_row(), 8u * half_of(i)},
@@ -79,8 +128,18 @@ struct Scores {
 
   template <int N>
   void modify(float (&scores)[N]) const {
+    u32 matrices[ceil_div(N, 8)][kScoreOperands ? kScoreOperands : 1][4];
+    static_for<kScoreOperands>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      if constexpr (kLoadsMatrices<I>) {
+        UNROLL
+        for (int i = 0; i < N; i += 8)
+          load_elements(matrices[i / 8][I], staged + OperandTraits<I>::kKind.staged_at, i);
+      }
+    });
     UNROLL
-    for (int i = 0; i < N; ++i) scores[i] = score_value(at(i, scores[i]));
+    for (int i = 0; i < N; ++i)
+      scores[i] = score_value(AtMatrices{at(i, scores[i]), matrices[i / 8], i % 8});
   }
 
   // Calls `hide(i)` for each element that is not visible.

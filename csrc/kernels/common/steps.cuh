@@ -75,8 +75,13 @@ struct Step {
   Band band;
   int flags;
   int example, head, row, column;
-  int part;           // which partial result the item writes, where there are several
-  float boost, sink;  // loaded here so that the consumers never wait for them
+  int part;  // which partial result the item writes, where there are several
+  // Loaded here so that the consumers never wait for them.
+  float boost;
+  union {
+    float sink;   // of the forward pass
+    float slope;  // of the backward pass, if kSlopeIsSteady
+  };
 };
 
 // A row of a step's tile. Where queries are few, a tile holds kPack heads of each of them.
@@ -133,7 +138,20 @@ inline Step step_at(const Call& call, const Band& band, int example, int head, i
   // Rows past the array's end have no weight, but a score function may make NaN of them.
   if (kIsBackward && kHasScore && flags && row + kTileRows > call.rows) flags |= kPartial;
   const Point at{call, example, head};
-  return {band, flags, example, head, row, column, part, dropout_boost(at), sink_logit(at)};
+  return {band,
+          flags,
+          example,
+          head,
+          row,
+          column,
+          part,
+          dropout_boost(at),
+          {kIsBackward && kSlopeIsSteady ? score_slope(at) : sink_logit(at)}};
+}
+
+// What multiplies a sum of the scores' cotangents, in a kernel that leaves a steady slope for last.
+inline float final_factor(const Call& call, const Step& step) {
+  return kHasScore && kSlopeIsSteady ? call.scale * step.slope : call.scale;
 }
 
 // Whether a position holds padding, whose contents must not reach a matrix product.

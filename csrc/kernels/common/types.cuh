@@ -187,13 +187,15 @@ inline auto widen_from_pair(const void* array, u32 index, Load load) {
 // What is compiled in about an operand of the variant's expressions.
 struct OperandKind {
   bool by_row, by_column;
-  bool even_width;  // so that two columns can be loaded at once
-  bool mask_only;   // full tiles never read it
-  int staged_at;    // its offset in a stage of shared memory, or -1 if it is read in place
-  int map;          // which tensor map stages it, if it varies by row and column
+  bool by_distance;  // a table whose index is the same all along a diagonal
+  bool even_width;   // so that two columns can be loaded at once
+  bool mask_only;    // full tiles never read it
+  int staged_at;     // its offset in a stage of shared memory, or -1 if it is read in place
+  int map;           // which tensor map stages it, if it varies by row and column
 };
 
-// Python specialises this with `Format` and `kKind` for each operand.
+// Python specialises this with `Format` and `kKind` for each operand, and for a table by distance
+// with `index(at)`.
 template <int I>
 struct OperandTraits;
 

@@ -8,20 +8,6 @@ namespace jax_flash {
 // One instruction sums over 32 bytes.
 inline constexpr int kProductDepth = 32 / sizeof(Element::Bits);
 
-// Loads four matrices of 8 rows by 16 bytes; lane l gives the address of row l % 8 of matrix l / 8.
-template <bool kTransposed>
-inline void load_matrices(u32 (&x)[4], const void* row) {
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(shared_address(row)));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(shared_address(row)));
-  }
-}
-
 #define JAX_FLASH_MMA(Format, instruction)                                 \
   inline void mma(Format, float* sum, const u32(&a)[4], u32 b0, u32 b1) {  \
     asm("mma.sync.aligned." instruction                                    \

@@ -6,6 +6,7 @@
 // fit in registers, and take a launch for each of kMakesValues, kMakesKeys and the queries.
 #pragma once
 
+#include "common/diagonals.cuh"
 #include "sm90/inputs.cuh"
 #include "sm90/products.cuh"
 #include "sm90/query_sums.cuh"
@@ -19,6 +20,7 @@ struct Params {
   Parts parts;
   KeyGradient key_gradient, value_gradient;
   QueryGradient query_gradient;
+  float* table_gradient;  // of kGradientOperand, if there is one
 };
 
 static_assert(!kBorrowsTransposers || !kMakesQueries, "both warpgroups read all of the keys");
@@ -109,7 +111,8 @@ struct Backward {
       }
       if constexpr (!kBorrowsTransposers) shared.key_pipeline.release(item);
       if constexpr (kMakesValues) store(p.value_gradient, value_sum, 1);
-      if constexpr (kMakesKeys) store(p.key_gradient, key_sum, p.in.call.scale);
+      if constexpr (kMakesKeys)
+        store(p.key_gradient, key_sum, final_factor(p.in.call, shared.steps[n - 1]));
       if constexpr (kBorrowsTransposers) {
         fence_shared();
         shared.key_pipeline.release(item);
@@ -133,7 +136,8 @@ struct Backward {
     shared.operand_pipeline.wait(n);
     await_products<kMakesKeys>(scores);
     tile.differentiate<kSlopeVaries>(
-        scores, cotangents, flags & kPartial, [](const auto& at) { return score_slope(at); },
+        scores, cotangents, flags & kPartial,
+        [](const auto& at) { return kSlopeIsSteady ? 1 : score_slope(at); },
         [&] {
           if constexpr (kMakesKeys) await_products<0>(cotangents);
         },
@@ -144,10 +148,14 @@ struct Backward {
     round_to_operand(scores, weights);
     round_to_operand(cotangents, rounded_cotangents);
     if constexpr (kMakesKeys) pin(rounded_cotangents);
+    Diagonals diagonals(cotangents);
+    if constexpr (kGradientOperand >= 0) pin(diagonals.sums);
     float share[kShareColumns / 2];
     if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent());
     if constexpr (kMakesQueries) multiply_share(rounded_cotangents, share);
     if constexpr (kMakesKeys) accumulate(key_sum, rounded_cotangents, queries.query());
+    if (kGradientOperand >= 0 && flags & kVisited)
+      diagonals.add_step(p.table_gradient, p.in.call, shared.steps[n], 16 * warp);
     if constexpr (kMakesQueries) {
       await_products<1>(share);
       shared.cotangents_read.arrive_as_warp();

@@ -18,18 +18,22 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
   NO_UNROLL
   for (u32 n = 0, held = 0; shared.steps.has(n);) {
     float sum[kTileColumns / 2] = {};
+    int flags = 0;
     NO_UNROLL
-    for (int flags = 0; !(flags & kLast); ++n) {
+    for (; !(flags & kLast); ++n) {
       float cotangents[kTileColumns / 2];
-      flags = differentiate_step<kPartialVaries>(p.in.call, shared, warp, n, held, cotangents,
-                                                 [](const auto& at) { return score_partial(at); });
-      shared.key_pipeline.release(n);
-      if (kQueriesPerStep || flags & kLast) shared.query_pipeline.release(held++);
-      if (flags & kVisited) {
-        UNROLL
-        for (int i = 0; i < kTileColumns / 2; ++i) sum[i] += cotangents[i];
-      }
+      const auto release = [&](int flags) {
+        shared.key_pipeline.release(n);
+        if (kQueriesPerStep || flags & kLast) shared.query_pipeline.release(held++);
+      };
+      flags = differentiate_step<kPartialVaries>(
+          p.in.call, shared, warp, n, held, cotangents,
+          [](const auto& at) { return score_partial(at); }, release);
+      UNROLL
+      for (int i = 0; i < kTileColumns / 2; ++i) sum[i] += cotangents[i];
+      shared.operand_pipeline.release(n);
     }
+    if (!(flags & kVisited)) clear(sum);
     p.sums.store(p.in.call, shared.steps[n - 1], warp, &shared.transposers[warp], sum);
   }
 }

@@ -20,8 +20,10 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
     for (int flags = 0; !(flags & kLast); ++n) {
       float cotangents[kTileColumns / 2];
       u32 rounded[kTileColumns / 4];
-      flags = differentiate_step<kSlopeVaries>(p.in.call, shared, warp, n, item, cotangents,
-                                               [](const auto& at) { return score_slope(at); });
+      flags = differentiate_step<kSlopeVaries>(
+          p.in.call, shared, warp, n, item, cotangents,
+          [](const auto& at) { return score_slope(at); }, [](int) {});
+      shared.operand_pipeline.release(n);
       if (!kBorrowsTransposers && flags & kLast) shared.query_pipeline.release(item);
       round_to_operand(cotangents, rounded);
       accumulate(sum, rounded, shared.keys[n]);

@@ -90,8 +90,11 @@ inline void produce_query_major(const Inputs& in, const ItemOrder& order, QueryM
     }
   } else if constexpr (kStagesOperands) {
     NO_UNROLL
-    for (u32 n = 0; steps.has(n); ++n) {
-      shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n]);
+    for (u32 n = 0, first = 0; steps.has(n); ++n) {
+      // An item of a pairwise operand's gradient stays on one tile of that operand.
+      if (kGradientOperand >= 0 && steps.flags(n) & kFirst) first = n;
+      shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n],
+                                   int(n - first) >= kOperandStages ? kGradientOperand : -1);
     }
   }
 }

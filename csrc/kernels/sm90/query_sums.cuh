@@ -41,7 +41,8 @@ struct QuerySums {
       const int row = step.row + 16 * (kSplitsRows ? warp : warp % 4);
       const Window window =
           to.shape.window(step.example, row, step.head, kSplitsRows ? 0 : warp / 4 * 64);
-      store_scaled<Element>(to.rounded, window, reinterpret_cast<Transposer*>(mine), x, call.scale);
+      store_scaled<Element>(to.rounded, window, reinterpret_cast<Transposer*>(mine), x,
+                            final_factor(call, step));
     } else {
       UNROLL
       for (int i = 0; i < kShareColumns / 2; i += 4)

@@ -6,10 +6,11 @@
 namespace jax_flash {
 
 // Fills `cotangents` for step n, whose queries are the held ones numbered `held`, and returns the
-// step's flags. Leaves the queries and the keys for the caller to release.
-template <bool kDerivativeVaries, class Derivative>
+// step's flags. The queries and the keys are the caller's to release, from `multiplied(flags)` on.
+template <bool kDerivativeVaries, class Derivative, class Multiplied>
 inline int differentiate_step(const Call& call, QueryMajorShared& shared, int warp, u32 n, u32 held,
-                              float (&cotangents)[kTileColumns / 2], Derivative derivative) {
+                              float (&cotangents)[kTileColumns / 2], Derivative derivative,
+                              Multiplied multiplied) {
   float scores[kTileColumns / 2];
   QueryTiles& queries = shared.queries[held];
   shared.query_pipeline.wait(held);
@@ -29,9 +30,9 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
       [&] {
         await_products<0>(cotangents);
         shared.value_pipeline.release(n);
+        multiplied(flags);
       },
       far);
-  shared.operand_pipeline.release(n);
   return flags;
 }
 

@@ -29,9 +29,9 @@ struct OperandPipeline {
     if constexpr (kStagesOperands) pipeline.release(n);
   }
 
-  // A whole warp calls this.
-  void load(const Call& call, const OperandMaps& maps, const Step& step, u32 n,
-            OperandStage& stage) {
+  // A whole warp calls this. The stage may already hold the step's tile of one operand.
+  void load(const Call& call, const OperandMaps& maps, const Step& step, u32 n, OperandStage& stage,
+            int already_held = -1) {
     if constexpr (kStagesOperands) {
       Barrier& filled = pipeline.acquire(n);
       u32 tile_bytes = 0;
@@ -41,8 +41,11 @@ struct OperandPipeline {
         if constexpr (kKind.staged_at >= 0) {
           if (kKind.mask_only && !(step.flags & kPartial)) return;
           if constexpr (kKind.by_row && kKind.by_column) {
+            if (I == already_held) return;
             tile_bytes +=
                 load_tile<I>(call, maps[kKind.map], step, stage.bytes + kKind.staged_at, filled);
+          } else if constexpr (kKind.by_distance) {
+            load_diagonals<I>(call, step, stage.bytes + kKind.staged_at);
           } else {
             load_words<I>(call, step, stage.bytes + kKind.staged_at);
           }
@@ -78,14 +81,29 @@ struct OperandPipeline {
     const auto* const vector = Point{call, step.example, step.head}.row_start<I>();
     const int first = kKind.by_row ? step.row : kKind.by_column ? step.column : 0;
     const int last = kKind.by_row ? call.rows - 1 : kKind.by_column ? call.columns - 1 : 0;
+    gather_words<kCount>(to, [&](int i) { return vector + min(first + i, last); });
+  }
+
+  // The tile's last row, drawn out to the right, crosses all of its diagonals.
+  template <int I>
+  static void load_diagonals(const Call& call, const Step& step, char* to) {
+    const int example = step.example, head = step.head;
+    const int row = step.row + kTileRows - 1, column = step.column;
+    const auto* const table = Point{call, example, head}.row_start<I>();
+    gather_words<kTileRows + kTileColumns>(to, [&](int i) {
+      return table + OperandTraits<I>::index(Point{call, example, head, row, column + i});
+    });
+  }
+
+  template <int kCount, class Locate>
+  static void gather_words(char* to, Locate word) {
     UNROLL
     for (int done = 0; done < kCount; done += 32) {
       const int i = done + lane();
       if (done + 32 > kCount && i >= kCount) break;
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                    :
-                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))),
-                     "l"(vector + min(first + i, last))
+                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(word(i))
                    : "memory");
     }
   }
