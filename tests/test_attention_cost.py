@@ -1,6 +1,7 @@
 """What a call must not spend: quadratic memory, work on empty tiles, and needless compilation."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,35 @@ def test_empty_tiles_are_skipped(backend, options):
     v = call.v.copy()
     v[:, 4096:] = np.nan
     assert_close(run(backend, call.replace(v=v)), expect(call)[0])
+
+
+@pytest.mark.gpu
+def test_scan_over_layers_runs_each_kernel_once(backend):
+    def loss(x):
+        def layer(x, _):
+            out = attention_on(backend)(x, x, x)
+            return x + out @ x[0, :64, 0], None
+
+        return jax.lax.scan(layer, x, length=4)[0].astype(np.float32).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((2, 256, 2, 64), bfloat16))
+    assert compiled.compile().as_text().count('custom_call_target="jax_flash_launch"') == 3
+
+
+@pytest.mark.gpu
+def test_loop_stacks_zero_gradients_for_queries_that_see_nothing(backend):
+    def query_gradient(q):
+        out, pull_back = jax.vjp(lambda x: attend(x, q, q), q)
+        return pull_back(out)[0]
+
+    attend = functools.partial(attention_on(backend), query_seq_lengths=np.array([100, 0]))
+    queries = jnp.asarray(normal(0, (3, 2, 256, 2, 64)), bfloat16)
+
+    def overwrite(i, stack):
+        return jax.lax.dynamic_update_index_in_dim(stack, query_gradient(queries[i]), i, 0)
+
+    stack = jax.lax.fori_loop(0, 3, overwrite, jnp.full_like(queries, np.nan))
+    np.testing.assert_array_equal(stack[2], query_gradient(queries[2]))
 
 
 @contextlib.contextmanager

@@ -152,7 +152,9 @@ def test_decoding_from_fp8_pages_splits_and_merges(lower, arch):
 
 def test_plain_training_is_three_custom_calls_and_nothing_else(lower):
     text, _ = lower("sm_90a", attend(is_causal=True), *qkv(128, K=2))
-    operations = re.findall(r"= stablehlo\.(?!constant)(\w+)(?: @(\w+))?", text)
+    operations = re.findall(
+        r"= stablehlo\.(?!constant|optimization_barrier)(\w+)(?: @(\w+))?", text
+    )
     assert operations == [("custom_call", launch.FFI_TARGET)] * 3
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_flash import xla
 from jax_flash.core.row_origin import shift_rows
@@ -55,7 +55,13 @@ class Executor:
             if for_backward:
                 # JAX lowers one pass after the other. If this fails, it fails again in its turn.
                 beside.submit(_compile_backward, kernels, problem, jax.tree.map(_type_of, inputs))
-            return kernels.forward(problem, inputs, for_backward)
+            outputs = kernels.forward(problem, inputs, for_backward)
+        # If a `scan` stacks a result that has another use too, XLA runs the kernel twice.
+        return outputs._replace(
+            out=lax.optimization_barrier(outputs.out),
+            row_max=lax.optimization_barrier(outputs.row_max),
+            row_sum=lax.optimization_barrier(outputs.row_sum),
+        )
 
     def backward(
         self,
