@@ -221,9 +221,13 @@ void Perform(const Step& step, const ffi::AnyBuffer& buffer, Params& params, CUs
   Require(false, "a step is of an unknown kind");
 }
 
-// Only enqueues work on the stream, and allocates no device memory, so XLA may capture it in a
-// graph.
-ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+using Stage = ffi::ExecutionStage;
+
+// XLA initializes all of a program's calls before it executes any. Kernels are loaded then, because
+// loading one while a collective is running can deadlock in the driver. Executing only enqueues
+// work on the stream, so XLA may capture it in a graph.
+template <Stage kStage>
+ffi::Error Handle(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   int64_t version, std::string_view name, std::string_view cubin,
                   std::string_view digest, std::string_view image, std::string_view steps,
                   uint32_t blocks, uint32_t threads, uint32_t shared_bytes) {
@@ -236,6 +240,7 @@ ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRe
   try {
     ContextScope scope(stream);
     CUfunction function = LoadedKernels::Of(scope.context()).Get(digest, cubin, name, shared_bytes);
+    if (kStage == Stage::kInitialize) return ffi::Error::Success();
     Params params(image);
     for (; steps.size() >= sizeof(Step); steps.remove_prefix(sizeof(Step))) {
       Step step;
@@ -254,24 +259,34 @@ ffi::Error Launch(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRe
   }
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, Launch,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::PlatformStream<CUstream>>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<int64_t>("version")
-                           .Attr<std::string_view>("name")
-                           .Attr<std::string_view>("cubin")
-                           .Attr<std::string_view>("digest")
-                           .Attr<std::string_view>("params")
-                           .Attr<std::string_view>("steps")
-                           .Attr<uint32_t>("blocks")
-                           .Attr<uint32_t>("threads")
-                           .Attr<uint32_t>("shared_bytes"),
+template <Stage kStage>
+auto Signature() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<CUstream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<int64_t>("version")
+      .template Attr<std::string_view>("name")
+      .template Attr<std::string_view>("cubin")
+      .template Attr<std::string_view>("digest")
+      .template Attr<std::string_view>("params")
+      .template Attr<std::string_view>("steps")
+      .template Attr<uint32_t>("blocks")
+      .template Attr<uint32_t>("threads")
+      .template Attr<uint32_t>("shared_bytes");
+}
+
+XLA_FFI_DEFINE_HANDLER(kInitialize, Handle<Stage::kInitialize>, Signature<Stage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER(kExecute, Handle<Stage::kExecute>, Signature<Stage::kExecute>(),
                        {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 
 NB_MODULE(_launcher, module) {
-  module.def("handler", [] { return nanobind::capsule(reinterpret_cast<void*>(kHandler)); });
+  module.def("handler", [] {
+    nanobind::dict stages;
+    stages["initialize"] = nanobind::capsule(reinterpret_cast<void*>(kInitialize));
+    stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(kExecute));
+    return stages;
+  });
 }

@@ -10,7 +10,7 @@
 #include "xla/ffi/api/c_api.h"
 
 namespace {
-XLA_FFI_Handler* launcher;
+XLA_FFI_Handler *initialize, *execute;
 int context_depth;
 const CUstream kStream = reinterpret_cast<CUstream>(0x57);
 
@@ -32,9 +32,11 @@ CUresult EndLine() {
 
 extern "C" {
 
-void set_launcher(XLA_FFI_Handler* handler) { launcher = handler; }
+void set_launcher(XLA_FFI_Handler* first, XLA_FFI_Handler* second) {
+  initialize = first, execute = second;
+}
 
-// The CPU backend has no streams, so this handler lends the launcher one.
+// The CPU backend has no streams and no stage of initialization, so this handler supplies both.
 XLA_FFI_Error* launch_with_stream(XLA_FFI_CallFrame* frame) {
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
@@ -43,7 +45,12 @@ XLA_FFI_Error* launch_with_stream(XLA_FFI_CallFrame* frame) {
   };
   XLA_FFI_CallFrame lent = *frame;
   lent.api = &api;
-  return launcher(&lent);
+  if (frame->extension_start) return execute(&lent);  // XLA only asks for the handler's traits
+  lent.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  if (XLA_FFI_Error* error = initialize(&lent)) return error;
+  std::puts("{\"call\": \"initialized\"}");
+  lent.stage = frame->stage;
+  return execute(&lent);
 }
 
 CUresult cuGetErrorName(CUresult, const char** name) {

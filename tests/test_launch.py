@@ -61,13 +61,13 @@ def scale_params(x, start):
     )
 
 
-def launch_scale(params, threads=32):
-    return launch(SCALE, "scale", params, blocks=4, threads=threads, shared_bytes=0)
+def launch_scale(params, threads=32, shared_bytes=0):
+    return launch(SCALE, "scale", params, blocks=4, threads=threads, shared_bytes=shared_bytes)
 
 
-def scale(x, start, threads=32):
+def scale(x, start, **sizes):
     params = scale_params(x, start)
-    arrays = launch_scale(params, threads)
+    arrays = launch_scale(params, **sizes)
     return arrays[params["total"]], arrays[params["visits"]]
 
 
@@ -200,3 +200,17 @@ def test_tensor_map_loads_a_box(swizzle):
 def test_failed_launch_names_its_cause():
     with pytest.raises(Exception, match="scale.*2048 threads.*cuLaunchKernel returned CUDA_ERROR"):
         jax.block_until_ready(scale(ones(200), ones(100), threads=2048))
+
+
+@pytest.mark.gpu
+def test_xla_loads_kernels_before_it_runs_any_of_a_program():
+    """So even a branch that is not taken fails for a kernel that cannot be loaded."""
+
+    @jax.jit
+    def branch(taken, x):
+        return jax.lax.cond(
+            taken, lambda: scale(x, x[:100], shared_bytes=10**6)[0], lambda: x[100:]
+        )
+
+    with pytest.raises(Exception, match="cuFuncSetAttribute"):
+        jax.block_until_ready(branch(False, ones(200)))

@@ -33,7 +33,8 @@ def run_scenario(driver_path):
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    driver.set_launcher(ctypes.c_void_p(unwrap(_launcher.handler(), None)))
+    stages = (_launcher.handler()[stage] for stage in ("initialize", "execute"))
+    driver.set_launcher(*(ctypes.c_void_p(unwrap(capsule, None)) for capsule in stages))
     jax.ffi.register_ffi_target(launching.FFI_TARGET, jax.ffi.pycapsule(driver.launch_with_stream))
     x = jnp.ones((2, 5, 3, 64), jnp.bfloat16)
 
@@ -140,6 +141,12 @@ def test_kernel_is_loaded_once_and_its_shared_limit_only_grows(launches):
     assert all_of("load") == [dict(format="ELF")]
     assert all_of("find") == [dict(name="mocked")]
     assert all_of("allow_shared") == [dict(bytes=1000), dict(bytes=100_000)]
+
+
+def test_kernel_is_loaded_before_the_program_starts(launches):
+    """Later, a collective may be running, and loading could deadlock with it."""
+    order = ["load", "find", "allow_shared", "initialized", "memset", "encode", "launch", "return"]
+    assert list(launches[0]) == order
 
 
 def test_failures_name_their_cause_and_leave_the_launcher_usable(launches):
