@@ -36,7 +36,16 @@ def evaluate(exprs: Sequence[Expr], leaf: Leaf) -> list[Array]:
 
     A result has only the axes that its leaves give it, so a literal is a scalar.
     """
-    return _evaluate(exprs, leaf, {})
+    values: dict[Expr, Array] = {}
+    for expr in walk(*exprs):
+        args = [values[arg] for arg in expr.args]
+        if expr.op == "literal":
+            values[expr] = jnp.asarray(literal_value(expr), expr.dtype)
+        elif expr.op not in OPERATIONS:
+            values[expr] = jnp.asarray(leaf(expr, *args), expr.dtype)
+        else:
+            values[expr] = apply(expr, *args)
+    return [values[expr] for expr in exprs]
 
 
 def evaluate_function(function: Function, leaf: Leaf) -> Array:
@@ -50,14 +59,19 @@ def evaluate_function(function: Function, leaf: Leaf) -> Array:
     roots = (function.value, *derivatives, *derivatives.values())
     leaves = [expr for expr in walk(*roots) if expr.op in _SUPPLIED]
 
+    # The rules outlive this trace, so they must not close over `leaf` and its tracers.
+    def at(arrays: Sequence[Array], *exprs: Expr) -> list[Array]:
+        given = dict(zip(leaves, arrays, strict=True))
+        return evaluate(exprs, lambda expr, *_: given[expr])
+
     @jax.custom_jvp
     def value(*arrays: Array) -> Array:
-        return _evaluate([function.value], leaf, dict(zip(leaves, arrays, strict=True)))[0]
+        return at(arrays, function.value)[0]
 
     @functools.partial(value.defjvp, symbolic_zeros=True)
     def value_jvp(arrays: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
         out = value(*arrays)
-        slopes = _evaluate([*derivatives.values()], leaf, dict(zip(leaves, arrays, strict=True)))
+        slopes = at(arrays, *derivatives.values())
         terms = (
             (slope * tangents[leaves.index(site)]).astype(out.dtype)
             for site, slope in zip(derivatives, slopes, strict=True)
@@ -68,20 +82,6 @@ def evaluate_function(function: Function, leaf: Leaf) -> Array:
         return out + jnp.zeros_like(total), total
 
     return value(*evaluate(leaves, leaf))
-
-
-def _evaluate(exprs: Sequence[Expr], leaf: Leaf, values: dict[Expr, Array]) -> list[Array]:
-    for expr in walk(*exprs):
-        if expr in values:
-            continue
-        args = [values[arg] for arg in expr.args]
-        if expr.op == "literal":
-            values[expr] = jnp.asarray(literal_value(expr), expr.dtype)
-        elif expr.op not in OPERATIONS:
-            values[expr] = jnp.asarray(leaf(expr, *args), expr.dtype)
-        else:
-            values[expr] = apply(expr, *args)
-    return [values[expr] for expr in exprs]
 
 
 def apply(expr: Expr, *args: Array) -> Array:
