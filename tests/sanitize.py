@@ -7,6 +7,7 @@ ordinary and with wild integers, and must find nothing and get the same bits.
 import argparse
 import dataclasses
 import functools
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -33,8 +34,7 @@ from jax.experimental import serialize_executable
 from jax.extend import core
 
 from jax_flash.core.backends import Executor
-from jax_flash.cuda import compiler, device
-from jax_flash.cuda.launch import register_handler
+from jax_flash.cuda import compiler, device, launch
 
 OURS = ["--kernel-name", "kns=jax_flash"]
 TOOLS = {
@@ -44,9 +44,22 @@ TOOLS = {
     "initcheck": [],
     "synccheck": OURS,
 }
-VARIANTS, SEEDS = 16, 2
-# On so few, the blocks of a small call each take several items.
-FEW_MULTIPROCESSORS = 6
+# The sweep's first, and those that add the tilings of the commonest calls.
+VARIANTS = [*range(16), 17, 20, 27, 30]
+SEEDS, WILD_RUNS = 2, 2
+# Each training variant also runs these sizes on so few multiprocessors that blocks take several
+# items, and reuse every buffer.
+CROWDED_SIZES, FEW_MULTIPROCESSORS = (2, 151, 269, 2, 1), 2
+
+# Racecheck credits an arrival at an mbarrier to the one lane that makes it, even after a
+# `__syncwarp`. It does follow a barrier of 32 threads, which orders the same accesses.
+WARP_BARRIERS = """
+#define __syncwarp() asm volatile("barrier.sync %0, 32;" ::"r"(8 + threadIdx.x / 32 % 8) : "memory")
+"""
+
+
+def with_warp_barriers(source, name, arch):
+    return compiler.compile_kernel(WARP_BARRIERS * ("sm90" in name) + source, name, arch)
 
 
 def with_every_buffer(function):
@@ -92,13 +105,14 @@ def with_every_buffer(function):
 
 
 def lower(variant, seed):
-    call = variant.draw(seed)
+    is_crowded = variant.use == "training" and seed == 1
+    call = variant.draw(seed, CROWDED_SIZES if is_crowded else None)
     if variant.use == "pages":
         function, arguments = stage_paged("cuda", call)
     else:
         function, arguments = stage(attention_on("cuda"), call.replace(precision="default"))
     gpu = device.target()
-    if variant.use == "training" and seed % 2:
+    if is_crowded:
         gpu = dataclasses.replace(gpu, multiprocessors=FEW_MULTIPROCESSORS)
     family = {"JAX_FLASH_KERNELS": "sm80"} if variant.family == "sm80" else {}
     with mock.patch.dict(os.environ, family), mock.patch.object(device, "_local", lambda: gpu):
@@ -113,21 +127,24 @@ def repeatable_results(executable, arguments):
     return {name: x.view(f"u{x.itemsize}") for name, x in results.items()}
 
 
-def build(folder, number):
-    random, variant = np.random.default_rng(number), Variant(number)
-    paths = [folder / f"{number}.{seed}-{variant}" for seed in range(SEEDS)]
-    for seed, path in enumerate(paths):
+def build(folder, number, seed, for_racecheck):
+    """Saves an executable with its arguments and their results, and returns the file."""
+    random, variant = np.random.default_rng([number, seed]), Variant(number)
+    compile_kernel = with_warp_barriers if for_racecheck else compiler.compile_kernel
+    with mock.patch.object(launch, "compile_kernel", compile_kernel):
         lowered, tame = lower(variant, seed)
-        executable, runs = lowered.compile(), [tame]
-        if any(x.dtype == np.int32 for x in jax.tree.leaves(tame)):
-            runs.append(jax.tree.map(lambda x: wild(random, x) if x.dtype == np.int32 else x, tame))
-        runs = [(arguments, repeatable_results(executable, arguments)) for arguments in runs]
-        path.write_bytes(pickle.dumps((serialize_executable.serialize(executable), runs)))
-    return paths
+    executable, runs = lowered.compile(), [tame]
+    # Racecheck is by far the slowest, and wild integers mostly leave the kernels less to do.
+    for _ in range(0 if for_racecheck else WILD_RUNS):
+        runs.append(jax.tree.map(lambda x: wild(random, x) if x.dtype == np.int32 else x, tame))
+    runs = [(arguments, repeatable_results(executable, arguments)) for arguments in runs]
+    path = folder / f"{number}.{seed}-{variant}{'-race' * for_racecheck}"
+    path.write_bytes(pickle.dumps((serialize_executable.serialize(executable), runs)))
+    return path
 
 
 def replay(paths):
-    register_handler()
+    launch.register_handler()
     for path in paths:
         print("running", path.name, flush=True)
         serialized, runs = pickle.loads(path.read_bytes())
@@ -140,7 +157,7 @@ def is_clean(tool, paths):
     start = time.monotonic()
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *TOOLS[tool]]
     command += ["--report-api-errors", "no", "--show-backtrace", "device", "--print-limit", "20"]
-    command += [sys.executable, __file__, "--replay", *paths]
+    command += ["--max-connections", "256", sys.executable, __file__, "--replay", *paths]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     report = done.stdout if done.returncode else done.stdout.splitlines()[-1].strip("= ")
     print(f"{tool}, {len(paths)} calls, {time.monotonic() - start:.0f} s: {report}", flush=True)
@@ -150,7 +167,7 @@ def is_clean(tool, paths):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", nargs="*", default=list(TOOLS), help=", ".join(TOOLS))
-    parser.add_argument("--variants", nargs="+", type=int, default=range(VARIANTS))
+    parser.add_argument("--variants", nargs="+", type=int, default=VARIANTS)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--lines", action="store_true", help="name source lines in the reports")
     parser.add_argument("--replay", nargs="+", type=Path, help=argparse.SUPPRESS)
@@ -160,12 +177,20 @@ def main():
     if options.lines:
         compiler._FLAGS += ("--generate-line-info",)
 
+    calls = list(itertools.product(range(SEEDS), options.variants))
     with tempfile.TemporaryDirectory() as folder:
         # JAX has not started in this process, so it may fork.
         with ProcessPoolExecutor(options.processes, multiprocessing.get_context("fork")) as pool:
-            paths = sum(pool.map(functools.partial(build, Path(folder)), options.variants), [])
-        shards = max(1, min(options.processes // len(options.tools), len(options.variants)))
-        jobs = [(tool, paths[i::shards]) for tool in options.tools for i in range(shards)]
+            builds = {
+                race: [pool.submit(build, Path(folder), n, seed, race) for seed, n in calls]
+                for race in {tool == "racecheck" for tool in options.tools}
+            }
+        shards = max(1, min(options.processes // len(options.tools), len(calls)))
+        jobs = [
+            (tool, [built.result() for built in builds[tool == "racecheck"][shard::shards]])
+            for tool in options.tools
+            for shard in range(shards)
+        ]
         with ThreadPoolExecutor(options.processes) as pool:
             clean = list(pool.map(lambda job: is_clean(*job), jobs))
     return 0 if all(clean) else 1

@@ -12,6 +12,13 @@ from harness.options import documents
 import jax_flash
 
 
+@pytest.fixture(params=["default", "sm80", "xla"])
+def implementation(request, use_family):
+    """Unlike `backend`, this runs the XLA path on the GPU too."""
+    use_family(request.param)
+    return "xla" if request.param == "xla" else "cuda"
+
+
 def pick(arrays, where):
     return jax.device_get(jax.jit(lambda arrays: jax.tree.map(lambda x: x[where], arrays))(arrays))
 
@@ -33,26 +40,26 @@ def check_part(backend, call, where):
     [(8300, 1, 1, 16, 16, 128), (8300, 128, 3, 16, 1, 128), (8300, 2, 128, 16, 16, 128)],
     ids=["one token", "q over 4 GiB", "k and v over 4 GiB"],
 )
-def test_32_bit_offsets(backend, B, T, S, N, K, H):
-    check_part(backend, device_call(B, T, S, N, K, H), np.array([0, 4096, 8192, B - 1]))
+def test_32_bit_offsets(implementation, B, T, S, N, K, H):
+    check_part(implementation, device_call(B, T, S, N, K, H), np.array([0, 4096, 8192, B - 1]))
 
 
 @pytest.mark.large
-def test_bias_over_4_gib(backend):
+def test_bias_over_4_gib(implementation):
     B, T, N = 1152, 1024, 2
     call = device_call(B, T, T, N, N, 64, bias=noise(99, (B, N, T, T)))
-    check_part(backend, call, np.s_[-1:])
+    check_part(implementation, call, np.s_[-1:])
 
 
 @pytest.mark.large
 @pytest.mark.parametrize(("B", "N"), [(70_000, 1), (1, 70_000)])
-def test_more_examples_or_heads_than_a_grid_axis_holds(backend, B, N):
+def test_more_examples_or_heads_than_a_grid_axis_holds(implementation, B, N):
     call = device_call(B, 3, 5, N, N, 64)
-    check_part(backend, call, np.s_[-5000:] if B > N else np.s_[:, :, -5000:])
+    check_part(implementation, call, np.s_[-5000:] if B > N else np.s_[:, :, -5000:])
 
 
 @pytest.mark.large
-def test_131072_tokens_with_new_documents_at_every_step(backend):
+def test_131072_tokens_with_new_documents_at_every_step(backend, family):
     T = 131_072
     call = device_call(1, T, T, 2, 1, 128, is_causal=True, segment_ids=documents([T]))
     function = jax.jit(stage(attention_on(backend), call)[0])

@@ -6,7 +6,7 @@ from harness.draws import Variant
 from harness.paged import check_paged
 
 ON_ANY_MACHINE, ON_A_GPU = 10, 16
-LONG_VARIANTS, LONG_SEEDS = 36, 14
+LONG_VARIANTS, LONG_SEEDS = 32, 16
 
 
 def pytest_generate_tests(metafunc):

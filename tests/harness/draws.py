@@ -92,15 +92,17 @@ class Variant:
         dims = "x".join(map(str, self._take(HEAD_DIMS)))
         return "-".join([self.family, self.use, str(self._take(DTYPES)), dims, *self.features])
 
-    def draw(self, seed):
-        """A `Call`, or a `PagedCall`."""
+    def draw(self, seed, sizes=None):
+        """A `Call`, or a `PagedCall`. `sizes` is (B, T, S, N, K)."""
         fixed = np.random.default_rng([1, self.number])
         free = np.random.default_rng([2, self.number, seed])
         dtype, (H, Hv) = self._take(DTYPES), self._take(HEAD_DIMS)
         page_size = int(fixed.choice([1, 16, 48])) if self.use == "pages" else 1
         # A decoding kernel is compiled for its queries and group.
         few = int(fixed.choice([1, 1, 3, 17])), int(fixed.choice([1, 4, 6, 16]))
-        if self.use == "training":
+        if sizes:
+            B, T, S, N, K = sizes
+        elif self.use == "training":
             B, T, S, N, K = _training_sizes(free, self.number + seed, H + Hv)
         else:
             B, T, S, N, K = _decoding_sizes(free, *few, page_size, H + Hv)
