@@ -217,6 +217,10 @@ class Runner:
         """Runs the call, and fetches what is checked."""
         return jax.device_get(self._programs[w, name].result().last_head(call()))
 
+    def start_profiler(self) -> None:
+        """Its first use takes seconds, which every other process would wait for."""
+        self.kernel_times(partial(jax.jit(lambda x: {"out": -x}), np.ones(8, np.float32)), 2)
+
     @staticmethod
     def kernel_times(call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
         """The name and microseconds of each kernel that `repeats` calls launch, after a warm-up."""

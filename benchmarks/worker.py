@@ -105,6 +105,8 @@ def _serve(
         module = importlib.import_module(f"benchmarks.{peer.framework}_peers")
         runner = module.Runner(getattr(module, peer.function), {w: peer.passes_of(w) for w in todo})
     method = dataclasses.replace(method, wall_time=method.wall_time or not runner.on_gpu)
+    if not method.wall_time:
+        runner.start_profiler()
     pipe.send(f"{runner.description}, {'wall' if method.wall_time else 'kernel'} time")
     pipe.recv()
     for w in todo:
