@@ -70,17 +70,22 @@ def test_scan_over_layers_runs_each_kernel_once(backend):
 
 @pytest.mark.gpu
 def test_loop_stacks_zero_gradients_for_queries_that_see_nothing(backend):
+    attend = functools.partial(attention_on(backend), query_seq_lengths=np.array([100, 0]))
+
     def query_gradient(q):
         out, pull_back = jax.vjp(lambda x: attend(x, q, q), q)
         return pull_back(out)[0]
 
-    attend = functools.partial(attention_on(backend), query_seq_lengths=np.array([100, 0]))
+    @jax.jit
+    def overwrite(queries, stack):
+        def step(i, stack):
+            return jax.lax.dynamic_update_index_in_dim(stack, query_gradient(queries[i]), i, 0)
+
+        return jax.lax.fori_loop(0, len(queries), step, stack)
+
     queries = jnp.asarray(normal(0, (3, 2, 256, 2, 64)), bfloat16)
-
-    def overwrite(i, stack):
-        return jax.lax.dynamic_update_index_in_dim(stack, query_gradient(queries[i]), i, 0)
-
-    stack = jax.lax.fori_loop(0, 3, overwrite, jnp.full_like(queries, np.nan))
+    stack = overwrite(queries, jnp.ones_like(queries))
+    assert not stack[:, 1].any()
     np.testing.assert_array_equal(stack[2], query_gradient(queries[2]))
 
 

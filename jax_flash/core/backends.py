@@ -7,6 +7,7 @@ import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,12 +57,9 @@ class Executor:
                 # JAX lowers one pass after the other. If this fails, it fails again in its turn.
                 beside.submit(_compile_backward, kernels, problem, jax.tree.map(_type_of, inputs))
             outputs = kernels.forward(problem, inputs, for_backward)
-        # If a `scan` stacks a result that has another use too, XLA runs the kernel twice.
-        return outputs._replace(
-            out=lax.optimization_barrier(outputs.out),
-            row_max=lax.optimization_barrier(outputs.row_max),
-            row_sum=lax.optimization_barrier(outputs.row_sum),
-        )
+        # Only a backward pass reads these two, so they may go straight into a stack.
+        saved = {"rounded": outputs.rounded, "remainder": outputs.remainder}
+        return _fenced(outputs._replace(rounded=None, remainder=None))._replace(**saved)
 
     def backward(
         self,
@@ -73,7 +71,7 @@ class Executor:
     ) -> Gradients:
         problem, inputs = self.localise(problem, inputs)
         if kernels := self._kernels(problem, inputs, wanted):
-            return kernels.backward(problem, inputs, saved, cotangents, wanted)
+            return _fenced(kernels.backward(problem, inputs, saved, cotangents, wanted))
         return xla.backward(problem, inputs, saved, cotangents, wanted, self._schedule())
 
     def _schedule(self) -> xla.Schedule:
@@ -95,6 +93,15 @@ class Executor:
             raise ValueError(f'implementation="cuda" cannot run this call: {reason}')
         _warn_once(reason)
         return None
+
+
+def _fenced(results: Any) -> Any:
+    """Keeps XLA from having a kernel write straight into a slice of a loop's stack.
+
+    It would run the kernel twice if a result has another use too, and lose the zeros that dQ
+    starts with.
+    """
+    return jax.tree.map(lax.optimization_barrier, results)
 
 
 def _type_of(array: Array) -> jax.ShapeDtypeStruct:
