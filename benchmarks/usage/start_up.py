@@ -1,4 +1,4 @@
-"""What a program waits for before its first step. Each figure needs a process of its own."""
+"""What a program waits for before its first step. A first call needs a process of its own."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,38 +33,45 @@ def measure(case: Case, lock: Path) -> dict[str, tuple[float, float]]:
     """Our seconds and the peer's, for each of `ROWS`."""
 
     def in_turn(attention: Attention) -> list[float]:
-        with tempfile.TemporaryDirectory() as cache:
-            run = partial(_in_a_new_process, _start, attention, case.workload, cache, lock)
-            cold, *layers = run(True)
-            return [cold, *run(False), *layers]
+        w, spawn = case.workload, multiprocessing.get_context("spawn")
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            ProcessPoolExecutor(1, spawn) as cold,
+            ProcessPoolExecutor(1, spawn) as warm,
+        ):
+            wait([process.submit(_start_jax, w, cache) for process in (cold, warm)])
+            first = [p.submit(_first_call, attention, w, lock).result() for p in (cold, warm)]
+            return [*first, *cold.submit(_layers, attention, w).result()]
 
     with ThreadPoolExecutor() as pool:
         ours, peer = pool.map(in_turn, (case.ours, case.peer))
     return dict(zip(ROWS, zip(ours, peer, strict=True), strict=True))
 
 
-def _in_a_new_process(function: Callable[..., list[float]], *arguments: Any) -> list[float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def _start(attention: Attention, w: Workload, cache: str, lock: Path, layers: bool) -> list[float]:
-    os.environ["JAX_FLASH_CACHE_DIR"] = cache
+def _inputs(w: Workload) -> Arrays:
     inputs = make_inputs(w)
-    # Any program pays for starting JAX and its compiler.
-    with turn(lock):
-        x = jax.device_put(inputs.learned | {"cotangent": inputs.cotangent})
-    jax.jit(jnp.sin).lower(x["query"]).compile()
+    return inputs.learned | {"cotangent": inputs.cotangent}
 
-    program, compiling = _timed(lambda: jax.jit(partial(training, attention, w)).lower(x).compile())
+
+def _start_jax(w: Workload, cache: str) -> None:
+    """Any program pays for starting JAX and its compiler."""
+    os.environ["JAX_FLASH_CACHE_DIR"] = cache
+    jax.jit(jnp.sin).lower(_inputs(w)["query"]).compile()
+
+
+def _first_call(attention: Attention, w: Workload, lock: Path) -> float:
+    step, x = jax.jit(partial(training, attention, w)), _inputs(w)
+    program, compiling = _timed(lambda: step.lower(x).compile())
     with turn(lock):
-        _, running = _timed(lambda: jax.block_until_ready(program(x)))
-    if not layers:
-        return [compiling + running]
-    lowered, lowering = _timed(
-        lambda: jax.jit(partial(training, attention, w, model=_unrolled_layers)).lower(x)
-    )
-    return [compiling + running, lowering, _timed(lowered.compile)[1]]
+        x = jax.block_until_ready(jax.device_put(x))
+        return compiling + _timed(lambda: jax.block_until_ready(program(x)))[1]
+
+
+def _layers(attention: Attention, w: Workload) -> tuple[float, float]:
+    """The kernels are compiled by now."""
+    step, x = jax.jit(partial(training, attention, w, model=_unrolled_layers)), _inputs(w)
+    lowered, lowering = _timed(lambda: step.lower(x))
+    return lowering, _timed(lowered.compile)[1]
 
 
 def _unrolled_layers(attention: Attention, w: Workload, x: Arrays) -> Array:
