@@ -155,9 +155,9 @@ class Runner:
         return {name: fetch(x.detach()) for name, x in check.last_head(call()).items()}
 
     def start_profiler(self) -> None:
-        self.kernel_times(partial(lambda: {"out": torch.ones(8, device=_DEVICE)}), 2)
+        self.kernel_times(partial(torch.ones, 8, device=_DEVICE), 2)
 
-    def kernel_times(self, call: partial[Arrays], repeats: int) -> list[tuple[str, float]]:
+    def kernel_times(self, call: partial[Any], repeats: int) -> list[tuple[str, float]]:
         self.run(call)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(repeats):
