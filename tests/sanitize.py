@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import multiprocessing
+import operator
 import os
 import pickle
 import subprocess
@@ -19,8 +20,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-# Every buffer is an allocation of its own, whose bounds and contents the tools can follow.
-os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+# With this allocator the tools know each buffer's size. XLA's others round it up to megabytes.
+os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -51,15 +53,18 @@ SEEDS, WILD_RUNS = 2, 2
 # items, and reuse every buffer.
 CROWDED_SIZES, FEW_MULTIPROCESSORS = (2, 151, 269, 2, 1), 2
 
-# Racecheck credits an arrival at an mbarrier to the one lane that makes it, even after a
-# `__syncwarp`. It does follow a barrier of 32 threads, which orders the same accesses.
-WARP_BARRIERS = """
-#define __syncwarp() asm volatile("barrier.sync %0, 32;" ::"r"(8 + threadIdx.x / 32 % 8) : "memory")
+# A clean run means little unless the same set-up finds faults.
+FINDINGS = {"memcheck": "Invalid __global__ read", "initcheck": "Uninitialized __global__"}
+COPY = """
+struct Params { const float* source; float* copy; };
+extern "C" __global__ void jax_flash_copy(Params p) { p.copy[threadIdx.x] = p.source[threadIdx.x]; }
 """
 
 
-def with_warp_barriers(source, name, arch):
-    return compiler.compile_kernel(WARP_BARRIERS * ("sm90" in name) + source, name, arch)
+def compile_for_racecheck(source, name, arch):
+    """See `kArrivingLanes` in sm90/barriers.cuh."""
+    setting = "#define JAX_FLASH_RACECHECK\n" if "sm90" in name else ""
+    return compiler.compile_kernel(setting + source, name, arch)
 
 
 def with_every_buffer(function):
@@ -130,7 +135,7 @@ def repeatable_results(executable, arguments):
 def build(folder, number, seed, for_racecheck):
     """Saves an executable with its arguments and their results, and returns the file."""
     random, variant = np.random.default_rng([number, seed]), Variant(number)
-    compile_kernel = with_warp_barriers if for_racecheck else compiler.compile_kernel
+    compile_kernel = compile_for_racecheck if for_racecheck else compiler.compile_kernel
     with mock.patch.object(launch, "compile_kernel", compile_kernel):
         lowered, tame = lower(variant, seed)
     executable, runs = lowered.compile(), [tame]
@@ -138,7 +143,27 @@ def build(folder, number, seed, for_racecheck):
     for _ in range(0 if for_racecheck else WILD_RUNS):
         runs.append(jax.tree.map(lambda x: wild(random, x) if x.dtype == np.int32 else x, tame))
     runs = [(arguments, repeatable_results(executable, arguments)) for arguments in runs]
-    path = folder / f"{number}.{seed}-{variant}{'-race' * for_racecheck}"
+    return save(folder / f"{number}.{seed}-{variant}{'-race' * for_racecheck}", executable, runs)
+
+
+def build_faulty(folder):
+    """Reads one element that was never written, and one past the end, of an intermediate array."""
+
+    def copy(source, size, threads):
+        params = {"source": source, "copy": launch.Result((size,), np.float32)}
+        sizes = {"blocks": 1, "threads": threads, "shared_bytes": 0}
+        return launch.launch(COPY, "jax_flash_copy", params, **sizes)[params["copy"]]
+
+    def faulty(x):
+        inner = copy(copy(x, 256, threads=256), 256, threads=255)
+        return {"copy": copy(copy(inner, 512, threads=257), 256, threads=255)[:255]}
+
+    x = np.zeros(256, np.float32)
+    executable = jax.jit(with_every_buffer(faulty)).lower(x).compile()
+    return save(folder / "faulty", executable, [((x,), repeatable_results(executable, (x,)))])
+
+
+def save(path, executable, runs):
     path.write_bytes(pickle.dumps((serialize_executable.serialize(executable), runs)))
     return path
 
@@ -153,15 +178,25 @@ def replay(paths):
             assert_same_bits(repeatable_results(executable, arguments), expected)
 
 
-def is_clean(tool, paths):
-    start = time.monotonic()
+def run_tool(tool, paths):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *TOOLS[tool]]
     command += ["--report-api-errors", "no", "--show-backtrace", "device", "--print-limit", "20"]
     command += ["--max-connections", "256", sys.executable, __file__, "--replay", *paths]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def is_clean(tool, paths):
+    start = time.monotonic()
+    done = run_tool(tool, paths)
     report = done.stdout if done.returncode else done.stdout.splitlines()[-1].strip("= ")
     print(f"{tool}, {len(paths)} calls, {time.monotonic() - start:.0f} s: {report}", flush=True)
     return done.returncode == 0
+
+
+def finds_faults(tool, faulty):
+    found = FINDINGS[tool] in run_tool(tool, [faulty]).stdout
+    print(f"{tool} {'finds' if found else 'MISSES'} a planted fault", flush=True)
+    return found
 
 
 def main():
@@ -185,15 +220,17 @@ def main():
                 race: [pool.submit(build, Path(folder), n, seed, race) for seed, n in calls]
                 for race in {tool == "racecheck" for tool in options.tools}
             }
+            faulty = pool.submit(build_faulty, Path(folder))
         shards = max(1, min(options.processes // len(options.tools), len(calls)))
         jobs = [
-            (tool, [built.result() for built in builds[tool == "racecheck"][shard::shards]])
+            (is_clean, tool, [x.result() for x in builds[tool == "racecheck"][shard::shards]])
             for tool in options.tools
             for shard in range(shards)
         ]
+        jobs += [(finds_faults, x, faulty.result()) for x in options.tools if x in FINDINGS]
         with ThreadPoolExecutor(options.processes) as pool:
-            clean = list(pool.map(lambda job: is_clean(*job), jobs))
-    return 0 if all(clean) else 1
+            passed = list(pool.map(lambda job: operator.call(*job), jobs))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -20,20 +20,46 @@ inline bool is_elected() {
   return elected;
 }
 
+// Racecheck does not see that one lane arrives for its warp. For it all lanes arrive, and a single
+// thread's arrival counts as many.
+#ifdef JAX_FLASH_RACECHECK
+inline constexpr u32 kArrivingLanes = 32;
+#else
+inline constexpr u32 kArrivingLanes = 1;
+#endif
+
 struct Barrier {
   cuda::std::uint64_t state;
 
-  void init(u32 arrivals) { ptx::mbarrier_init(&state, arrivals); }
-  void arrive() { ptx::mbarrier_arrive(&state); }
+  void init(u32 arrivals) { ptx::mbarrier_init(&state, arrivals * kArrivingLanes); }
+
+  void make_up_for_lanes() {
+    if constexpr (kArrivingLanes > 1) ptx::mbarrier_arrive(&state, kArrivingLanes - 1);
+  }
+
+  void arrive() {
+    make_up_for_lanes();
+    ptx::mbarrier_arrive(&state);
+  }
 
   // One arrival for the whole warp.
   void arrive_as_warp() {
     __syncwarp();
-    if (lane() == 0) arrive();
+    if (kArrivingLanes > 1 || lane() == 0) ptx::mbarrier_arrive(&state);
+  }
+
+  // Arrives once the thread's `cp.async` copies have landed.
+  void arrive_after_copies() {
+    make_up_for_lanes();
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+                 :
+                 : "r"(u32(__cvta_generic_to_shared(&state)))
+                 : "memory");
   }
 
   // The phase also waits for this many bytes of asynchronous copies.
   void arrive_expecting(u32 bytes) {
+    make_up_for_lanes();
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state,
                                    bytes);
   }

@@ -52,10 +52,7 @@ struct OperandPipeline {
         }
       });
       if (lane() == 0) filled.arrive_expecting(tile_bytes);
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
-                   :
-                   : "r"(u32(__cvta_generic_to_shared(&filled)))
-                   : "memory");
+      filled.arrive_after_copies();
     }
   }
 

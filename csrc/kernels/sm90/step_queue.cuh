@@ -87,10 +87,8 @@ class Scheduler {
   }
 
   void publish(int flags) {
-    if (lane() == 0) {
-      queue.steps[n].flags |= flags;
-      queue.published[n].arrive();
-    }
+    if (lane() == 0) queue.steps[n].flags |= flags;
+    queue.published[n].arrive_as_warp();
     ++n;
   }
 };
