@@ -105,8 +105,12 @@ class Dense:
         # A score's own rounding moves its weight in proportion to the score's size.
         score_epsilon = np.finfo(np.promote_types(call.q.dtype, np.float32)).eps
         drift = np.where(self.weights > 0, np.abs(scores), 0) * (4 * score_epsilon / self.unit)
+        self.row_drift = 0.0
         if self.is_tf32:
             drift += abs(self.scale) * np.sqrt(self.per_query(self.q**2, self.k.mT**2))
+            # A query's rounding meets what its keys have in common, and does not average out.
+            shared = self.q * self.per_query(self.weights, self.k)
+            self.row_drift = abs(self.scale) * np.linalg.norm(shared, axis=-1, keepdims=True)
         self.weights_size = np.square(self.weights * (1 + drift))
 
         self.boost = 1.0
@@ -168,7 +172,8 @@ class Dense:
             self.cotangent = np.where(kinks | (np.abs(out) > 0.9 * largest), 0, self.cotangent)
             floors["out"] = (attended_floor * np.maximum(np.abs(slope), kinks)).swapaxes(1, 2)
             floors["residual"] = (
-                unit * np.sqrt(self.weights_size.sum(-1, keepdims=True)) + FLOAT32_NOISE
+                unit * np.sqrt(self.weights_size.sum(-1, keepdims=True) + self.row_drift**2)
+                + FLOAT32_NOISE
             ).swapaxes(1, 2)
         if not gradients:
             return results, floors
