@@ -89,7 +89,8 @@ MAIN = {
 def test_main_hopper_kernels_neither_spill_nor_serialise(lower, name):
     arrays, options = MAIN[name]
     _, kernels = lower("sm_90a", attend(**options), *arrays)
-    assert names(kernels)[:3] == ["sm90_forward", "row_terms", "sm90_backward"]
+    backward = "sm90_wide_backward" if arrays[0].shape[-1] > 128 else "sm90_backward"
+    assert names(kernels)[:3] == ["sm90_forward", "row_terms", backward]
     assert_clean(kernels)
 
 
@@ -120,7 +121,9 @@ def test_every_option_at_once_compiles(lower, arch, family):
     shapes = (1, 8, 300, 300), (8, 32), (8,), q.shape
     more = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     _, kernels = lower(arch, every_option, q, k, v, *more)
-    assert {"tile_map", f"{family}_backward", f"{family}_operand_gradient"} <= set(names(kernels))
+    # The bias and the mask leave Hopper's fused backward too little shared memory.
+    backward = "sm90_wide_backward" if family == "sm90" else "sm80_backward"
+    assert {"tile_map", backward, f"{family}_operand_gradient"} <= set(names(kernels))
     assert_clean(kernels, spills_allowed=True)
 
 

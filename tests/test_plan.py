@@ -7,7 +7,7 @@ from jax_flash.cuda import device, schedule
 from jax_flash.cuda.layout import Sizes, ceil_div
 from jax_flash.cuda.sm80_plan import DoesNotFit, PortablePlanner
 from jax_flash.cuda.sm90_plan import HopperPlanner
-from jax_flash.cuda.tiling import Footprint, Makes
+from jax_flash.cuda.tiling import Footprint, Makes, Reach
 
 H100 = device.Target("sm_90a", 132, 227 * 1024)
 A100 = device.Target("sm_80", 108, 163 * 1024)
@@ -39,7 +39,7 @@ def test_hopper_tiles_fit_beside_any_operands(pairwise):
     operands = [Footprint(i, True, True, 4 >> i % 3) for i in range(pairwise)]
     operands += [Footprint(10, True, False, 4), Footprint(11, False, True, 4)]
     for sizes in random_sizes(256):
-        assert_complete(HopperPlanner(H100, sizes, tuple(operands), False), H100, sizes)
+        assert_complete(HopperPlanner(H100, sizes, tuple(operands), Reach.ALL), H100, sizes)
 
 
 @pytest.mark.parametrize("target", [H100, A100, SMALL], ids=lambda target: target.arch)
@@ -63,8 +63,8 @@ def test_decoding_reads_each_key_once_and_fills_the_gpu():
 
 def test_parts_cover_every_row_and_none_is_empty():
     for sizes in random_sizes(128):
-        (tiling,) = HopperPlanner(H100, sizes, (), False).backward()
-        parts = schedule.parts(H100, sizes, tiling)
+        (tiling,) = HopperPlanner(H100, sizes, (), Reach.ALL).backward()
+        parts = schedule.parts(H100, sizes, tiling, Reach.ALL)
         row_tiles = ceil_div(sizes.rows, tiling.rows)
         assert sizes.group % parts.of_heads == 0
         assert (parts.of_rows - 1) * parts.row_tiles < row_tiles <= parts.of_rows * parts.row_tiles

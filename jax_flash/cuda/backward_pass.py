@@ -18,12 +18,13 @@ from jax_flash.cuda.kernel_call import (
     call_params,
     int_params,
     launch_header,
+    tensor_map,
 )
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Layout, ceil_div, pad_last_axis, round_up, sequence_params
 from jax_flash.cuda.operand_gradient import operand_gradient, table_in_passing
 from jax_flash.cuda.plan import planner
-from jax_flash.cuda.tiling import Makes, Tiles, Tiling
+from jax_flash.cuda.tiling import Makes, Reach, Tiles, Tiling
 from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Cotangents, Gradients, Inputs, Problem, Saved
 
@@ -133,7 +134,8 @@ def _prepare(
 def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Array]:
     layout, tiling = call.variant.layout, call.tiling
     sizes, dtype = layout.sizes, layout.query.dtype
-    parts = schedule.parts(target(), sizes, tiling)
+    reach = Reach.of(call.variant.problem)
+    parts = schedule.parts(target(), sizes, tiling, reach)
     count = parts.of_heads * parts.of_rows
     features = {Makes.KEYS: sizes.key_features, Makes.VALUES: sizes.value_features}
     leading = (*layout.batch.shape, sizes.columns, sizes.key_heads)
@@ -161,10 +163,8 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         results[Makes.OPERAND] = Result(table.shape, table.dtype, zeroed=True)
 
     units = sizes.examples * sizes.key_heads * count
-    # A mask tends to hide as much as causality does.
-    causal = any([call.variant.problem.band.upper, call.variant.problem.mask])
-    section = schedule.backward_section(target(), sizes, tiling, units, causal)
-    params = {
+    section = schedule.backward_section(target(), sizes, tiling, reach)
+    params: dict[str, Any] = {
         "parts": int_params(parts),
         "key_gradient": key_gradient(Makes.KEYS),
         "value_gradient": key_gradient(Makes.VALUES),
@@ -174,9 +174,17 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
             "counters": ticket,
             "shape": sequence_params(sizes.rows, sizes.heads, sizes.key_features),
         },
-        **({"table_gradient": results.get(Makes.OPERAND)} if call.is_hopper else {}),
     }
-    arrays = call.launch("backward", Order(units, call.column_tiles, section), params, None, ticket)
+    if call.is_hopper:
+        sent = results if tiling.is_fused and count == 1 else {}
+        params["table_gradient"] = results.get(Makes.OPERAND)
+        params["maps"] = {
+            "query": tensor_map(results.get(Makes.QUERIES), (1, 16, 1)),
+            "key": tensor_map(sent.get(Makes.KEYS), (1, tiling.columns, 1)),
+            "value": tensor_map(sent.get(Makes.VALUES), (1, tiling.columns, 1)),
+        }
+    name = "wide_backward" if call.is_hopper and not tiling.is_fused else "backward"
+    arrays = call.launch(name, Order(units, call.column_tiles, section), params, None, ticket)
     return {
         made: arrays[result]
         if count == 1 or made not in features

@@ -74,6 +74,12 @@ class Order(NamedTuple):
     tiles: int
     section: int
 
+    def params(self) -> dict[str, Any]:
+        sections = max(1, self.units // self.section)
+        section, larger = divmod(self.units, sections)
+        evened = int_params(self._replace(section=section))
+        return evened | {"smaller_units": np.int32((sections - larger) * section)}
+
 
 @dataclasses.dataclass(frozen=True)
 class BackwardInputs:
@@ -120,7 +126,7 @@ class KernelCall:
             f"{self.tiling.family}/{name}",
             self.variant,
             self.tiling,
-            {"in": self._inputs(), "order": {"ticket": ticket, **int_params(order)}, **params},
+            {"in": self._inputs(), "order": {"ticket": ticket, **order.params()}, **params},
             constants,
             blocks=blocks,
             threads=self.tiling.threads,
@@ -133,13 +139,13 @@ class KernelCall:
         units = sizes.examples * splits * sizes.heads // tiling.pack
         if self.variant.problem.band.upper is None and not self.variant.needs_tile_map:
             return Order(units, self.row_tiles, section=1)
-        section = schedule.section(target(), tiling, units, self.row_tiles, least=sizes.group)
+        section = schedule.section(target(), tiling, self.row_tiles, least=sizes.group)
         return Order(units, self.row_tiles, section)
 
     def _inputs(self) -> dict[str, Any]:
         layout, tiling, backward = self.variant.layout, self.tiling, self.backward
         operand_maps = [
-            _tensor_map(layout.score_operands[operand.position].array, (1, 1, tiling.rows))
+            tensor_map(layout.score_operands[operand.position].array, (1, 1, tiling.rows))
             for operand in tiling.staged()
             if operand.is_pairwise
         ]
@@ -161,7 +167,7 @@ class KernelCall:
         shape = (layout.query if array is None else array).shape
         batch = {"batch": layout.batch.stride_params(shape)}
         if self.is_hopper:
-            return {"map": _tensor_map(array, (1, positions, 1)), **batch}
+            return {"map": tensor_map(array, (1, positions, 1)), **batch}
         return {"data": array, "shape": sequence_params(*shape[-3:]), **batch}
 
     def _tile_map(self) -> Array | None:
@@ -199,8 +205,10 @@ def _array_params(items: list[Any]) -> dict[str, Any]:
     return {"items": items} if items else {}
 
 
-def _tensor_map(array: Array | None, box: tuple[int, int, int]) -> TensorMap:
+def tensor_map(array: Array | Result | None, box: tuple[int, int, int]) -> TensorMap:
     if array is None:
         return TensorMap(None, (), (), 0)
     shape = (math.prod(array.shape[:-3]), *array.shape[-3:])
-    return TensorMap(array, shape, (*box, _SWIZZLE_BYTES // array.dtype.itemsize), _SWIZZLE_BYTES)
+    return TensorMap(
+        array, shape, (*box, _SWIZZLE_BYTES // np.dtype(array.dtype).itemsize), _SWIZZLE_BYTES
+    )

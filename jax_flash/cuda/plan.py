@@ -5,6 +5,7 @@ from __future__ import annotations
 from jax_flash.cuda import sm80_plan, sm90_plan
 from jax_flash.cuda.device import target
 from jax_flash.cuda.layout import ceil_div
+from jax_flash.cuda.tiling import Reach
 from jax_flash.cuda.variant import Variant
 
 # Splitting the keys pays only if each split has many.
@@ -14,8 +15,9 @@ _KEYS_WORTH_SPLITTING = 2048
 def planner(variant: Variant) -> sm90_plan.HopperPlanner | sm80_plan.PortablePlanner:
     problem, layout = variant.problem, variant.layout
     if _suits_hopper(variant):
-        is_local = problem.band.lower is not None or problem.segments is not None
-        return sm90_plan.HopperPlanner(target(), layout.sizes, variant.footprints, is_local)
+        return sm90_plan.HopperPlanner(
+            target(), layout.sizes, variant.footprints, Reach.of(problem)
+        )
     _, tile_map_heads = variant.tile_map_extent()
     itemsize = layout.query.dtype.itemsize
     return sm80_plan.PortablePlanner(target(), layout.sizes, itemsize, tile_map_heads == 1)

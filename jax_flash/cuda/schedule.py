@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from jax_flash.cuda.device import Target
 from jax_flash.cuda.layout import Sizes, ceil_div
 from jax_flash.cuda.sm80_plan import PortableTiling
-from jax_flash.cuda.tiling import Tiling
+from jax_flash.cuda.tiling import Reach, Tiling
 
 # What all multiprocessors can share of an H100's 50 MB.
 _L2_BYTES = 28 << 20
+# What an item of keys costs besides its steps, counted in queries: mostly its sums' way to memory.
+_ROWS_PER_WHOLE_ITEM, _ROWS_PER_PART = 96, 384
 # The least that is worth a split of its own, and the most that one takes if lengths are uneven.
 _FEWEST_KEYS, _MOST_RAGGED_KEYS = 128, 1024
 
@@ -29,17 +32,27 @@ class Parts(NamedTuple):
     row_tiles: int  # in each part
 
 
-def parts(target: Target, sizes: Sizes, tiling: Tiling) -> Parts:
-    """One part, unless that would leave much of the GPU idle."""
+def parts(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach) -> Parts:
+    """One part, unless that would leave enough of the GPU idle to pay for partial sums."""
     room = slots(target, tiling)
-    items = sizes.examples * sizes.key_heads * ceil_div(sizes.columns, tiling.columns)
-    divisors = [count for count in range(1, sizes.group + 1) if sizes.group % count == 0]
-    of_heads = next((x for x in divisors if items * x >= 1.5 * room), sizes.group)
+    whole_items = sizes.examples * sizes.key_heads * ceil_div(sizes.columns, tiling.columns)
     row_tiles = ceil_div(sizes.rows, tiling.rows)
-    # Fewer than four steps would not pay for their partial sums.
-    of_rows = max(1, min(room // (items * of_heads), row_tiles // 4))
-    each = ceil_div(row_tiles, of_rows)
-    return Parts(of_heads, ceil_div(row_tiles, each), each)
+
+    def duration(parts: Parts) -> float:
+        count = parts.of_heads * parts.of_rows
+        steps = sizes.group // parts.of_heads * parts.row_tiles
+        overhead = (_ROWS_PER_WHOLE_ITEM if count == 1 else _ROWS_PER_PART) / tiling.rows
+        waves = whole_items * count / room
+        if reach == Reach.ALL:
+            return math.ceil(waves) * (steps + overhead)
+        # Short items fill the gaps between long ones, but not the last wave's whole tail.
+        return max(steps + overhead, (waves + 0.5) * (steps / 2 + overhead))
+
+    heads = [count for count in range(1, sizes.group + 1) if sizes.group % count == 0]
+    lengths = {ceil_div(row_tiles, count) for count in range(1, room + 1)}
+    choices = (Parts(x, ceil_div(row_tiles, each), each) for x in heads for each in sorted(lengths))
+    # Of equals, the one that cuts rows least.
+    return min(choices, key=lambda parts: (duration(parts), parts.of_rows))
 
 
 class Splits(NamedTuple):
@@ -64,30 +77,32 @@ def splits(target: Target, sizes: Sizes, tiling: Tiling, is_ragged: bool) -> Spl
     return Splits(count, ceil_div(_FEWEST_KEYS, tiling.columns))
 
 
-def section(target: Target, tiling: Tiling, units: int, tiles: int, least: int) -> int:
+def section(target: Target, tiling: Tiling, tiles: int, least: int) -> int:
     """How many units run interleaved: two items a block, so that short ones can fill the tail."""
-    wanted = max(least, ceil_div(2 * slots(target, tiling), tiles))
-    return _evened(units, wanted)
+    return max(least, ceil_div(2 * slots(target, tiling), tiles))
 
 
-def _evened(units: int, section: int) -> int:
-    """Leaves no short section at the end."""
-    return ceil_div(units, max(1, units // section))
-
-
-def backward_section(target: Target, sizes: Sizes, tiling: Tiling, units: int, causal: bool) -> int:
+def backward_section(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach) -> int:
     """A block waits less for its turn at the queries' gradient if the one before it started long
     ago, but what that one left behind should still be in L2."""
+    tiles = ceil_div(sizes.columns, tiling.columns)
+    if not tiling.is_fused:
+        return section(target, tiling, tiles, least=1)
     step_bytes = 2 * tiling.rows * (tiling.key_dim + tiling.value_dim) + 4 * tiling.share_floats
-    steps = sizes.group * sizes.rows / tiling.rows / (2 if causal else 1)
-    least = min(max(int(_L2_BYTES / (steps * step_bytes)), 8), 32) if tiling.is_fused else 1
-    if tiling.is_fused and isinstance(tiling, PortableTiling):
+    steps = sizes.group * sizes.rows / tiling.rows
+    units_in_l2 = int(_L2_BYTES / (steps * step_bytes))
+    if isinstance(tiling, PortableTiling):
         # These pass a turn on two steps late, and need half the bandwidth.
-        least *= 6 if causal else 2
-    elif tiling.is_fused and not causal and steps >= 128:
-        # Items this long drift apart, so few heads must share L2. Four steps apart is enough.
-        return _evened(units, max(2, int(4 * target.multiprocessors / steps)))
-    return section(target, tiling, units, ceil_div(sizes.columns, tiling.columns), least)
+        causal = reach != Reach.ALL
+        least = min(max(units_in_l2 * (1 + causal), 8), 32) * (6 if causal else 2)
+        return section(target, tiling, tiles, least)
+    if reach == Reach.ALL:
+        # Neighbours then start three steps apart.
+        return max(2, int(3 * target.multiprocessors / steps))
+    # Items of uneven lengths start less regularly. This lies between the slack that they need and
+    # what L2 can hold. Local masks have far fewer steps than counted.
+    least = {Reach.CAUSAL: 2, Reach.DOCUMENT: 8, Reach.WINDOW: 16}[reach]
+    return max(least, units_in_l2, int(0.83 * target.multiprocessors / math.sqrt(steps)))
 
 
 def run_length(target: Target, tiling: Tiling, items: int, steps: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from jax_flash.cuda.device import Target
 from jax_flash.cuda.layout import Sizes, round_up
-from jax_flash.cuda.tiling import ROW_TERM_BYTES, Constant, Footprint, Makes, Tiling
+from jax_flash.cuda.tiling import ROW_TERM_BYTES, Constant, Footprint, Makes, Reach, Tiling
 
 MAX_HEAD_DIM = 256
 
@@ -29,20 +29,26 @@ class HopperTiling(Tiling):
     operands: tuple[Footprint, ...]
     held_stages: int = 1
     operand_stages: int = 2
-    share_stages: int = 0
+    parcel_stages: int = 0
     borrows_transposers: bool = False
 
     @property
     def warpgroups(self) -> int:
-        return (self.columns if self.holds_keys else self.rows) // 64
+        return 2 if self.holds_keys else self.rows // 64
 
     @property
     def threads(self) -> int:
         return 128 * (self.warpgroups + 1)
 
     @property
+    def share_columns(self) -> list[int]:
+        """Of each warpgroup's 64 rows of the queries' gradient; see outbox.cuh."""
+        second = self.key_dim - (0 if self.rows == 128 else 64)
+        return [min(max(columns, 32), 64) for columns in (self.key_dim, second)]
+
+    @property
     def share_floats(self) -> int:
-        return 128 * min(self.key_dim, 64)
+        return 64 * sum(self.share_columns)
 
     @property
     def shared_bytes(self) -> int:
@@ -50,18 +56,19 @@ class HopperTiling(Tiling):
         if self.makes != Makes.OUTPUT:
             queries += _tile_bytes(self.rows, self.value_dim) + self.rows * ROW_TERM_BYTES
         keys = _tile_bytes(self.columns, self.key_dim)
-        if self.makes != Makes.VALUES:
-            keys += _tile_bytes(self.columns, self.value_dim)
-        held, streamed = (keys, queries) if self.holds_keys else (queries, keys)
-        total = held * self.held_stages + streamed * self.stream_stages
+        values = _tile_bytes(self.columns, self.value_dim)
+        if self.holds_keys:
+            total = keys * self.held_stages + values + queries * self.stream_stages
+        else:
+            total = queries * self.held_stages + (keys + values) * self.stream_stages
         total += self._operand_stage_bytes * self.operand_stages + _QUEUE_AND_BARRIER_BYTES
         if self.is_fused:
-            total += (
-                _tile_bytes(self.columns, self.rows) + self.share_stages * self.share_floats * 4
-            )
-        elif self.holds_keys and self._operand_tiles:
-            total += 1024  # aligns them
-        if not self.borrows_transposers:
+            parcel = max(4 * self.share_floats, keys, values)
+            total += _tile_bytes(self.columns, self.rows) + parcel * self.parcel_stages
+        elif self.holds_keys:
+            # The factors, and what aligns the operands after the kernel's unused members.
+            total += 4 * self.rows * self.columns + 1024 * (2 if self._operand_tiles else 1)
+        if not self.borrows_transposers and not self.is_fused:
             total += self.warpgroups * _TRANSPOSER_BYTES_PER_WARPGROUP
         return round_up(total, 1024)
 
@@ -73,7 +80,7 @@ class HopperTiling(Tiling):
 
     def wgmma_widths(self) -> set[int]:
         streamed = self.rows if self.holds_keys else self.columns
-        return {streamed, self.key_dim, self.value_dim, min(self.key_dim, 64)}
+        return {streamed, self.key_dim, self.value_dim, *self.share_columns}
 
     def constants(self) -> dict[str, Constant]:
         # Between them they hold all of the registers that the block starts with.
@@ -85,7 +92,7 @@ class HopperTiling(Tiling):
             "kProducerRegisters": producer,
             "kConsumerRegisters": consumer,
             "kHeldStages": self.held_stages,
-            "kShareStages": self.share_stages,
+            "kParcelStages": self.parcel_stages,
             "kOperandStages": self.operand_stages if self.operands else 0,
             "kOperandStageBytes": self._operand_stage_bytes,
             "kOperandTiles": self._operand_tiles,
@@ -118,19 +125,16 @@ class HopperPlanner:
     target: Target
     sizes: Sizes
     operands: tuple[Footprint, ...]
-    # A window or short documents would leave most of a tall tile hidden.
-    favours_short_tiles: bool
+    reach: Reach
 
     def forward(self) -> Tiling:
         return self._choose(self._forward_tilings())
 
     def backward(self) -> list[Tiling]:
-        """One kernel for all three gradients if they fit in registers, and else two or three."""
+        """One kernel for all three gradients if they fit, and else two."""
         if fused := self._first_that_fits(self._fused_tilings()):
             return [fused]
-        both = self._first_that_fits(self._separate_tilings(Makes.KEYS | Makes.VALUES, least=48))
-        parts = [Makes.QUERIES] if both else [Makes.VALUES, Makes.KEYS, Makes.QUERIES]
-        return [*filter(None, [both]), *(self._choose(self._separate_tilings(x)) for x in parts)]
+        return [self._choose(self._wide_tilings()), self._choose(self._query_gradient_tilings())]
 
     def operand_gradient(self) -> Tiling:
         return self._choose(
@@ -148,16 +152,25 @@ class HopperPlanner:
             # Narrow heads spend longer in the softmax than in the products, so a third warpgroup
             # pays unless many of its rows are wasted.
             padding = round_up(self.sizes.rows, 192) / round_up(self.sizes.rows, 128)
-            if padding < 1.2 and not self.favours_short_tiles:
+            is_mostly_edge = self.reach == Reach.CAUSAL and self.sizes.rows < 1024
+            if padding < 1.2 and not self.reach.is_local and not is_mostly_edge:
                 yield self._tiling(Makes.OUTPUT, 192, 128, held_stages=2)
                 yield self._tiling(Makes.OUTPUT, 192, 128)
             yield self._tiling(Makes.OUTPUT, 128, 128, held_stages=2, stream_stages=3)
-        for columns in (128, 96, 80, 64, 32):
-            if self.sizes.dims[1] // 2 + columns * 3 // 4 <= _FORWARD_REGISTERS:
-                yield self._tiling(Makes.OUTPUT, 128, columns, held_stages=2)
-                yield self._tiling(Makes.OUTPUT, 128, columns)
-                if columns >= 64:
-                    yield self._tiling(Makes.OUTPUT, 128, columns, borrows_transposers=True)
+        value_dim = self.sizes.dims[1]
+        widths = [
+            x for x in (128, 96, 80, 64, 32) if (2 * value_dim + 3 * x) / 4 <= _FORWARD_REGISTERS
+        ]
+        if self.sizes.columns <= 512:
+            # Short items gain more from a second buffer of queries than from wide tiles.
+            yield from (
+                self._tiling(Makes.OUTPUT, 128, x, held_stages=2) for x in widths if x >= 64
+            )
+        for columns in widths:
+            yield self._tiling(Makes.OUTPUT, 128, columns, held_stages=2)
+            yield self._tiling(Makes.OUTPUT, 128, columns)
+            if columns >= 64:
+                yield self._tiling(Makes.OUTPUT, 128, columns, borrows_transposers=True)
 
     def _fused_tilings(self) -> Iterator[HopperTiling]:
         key_dim, widest = self.sizes.dims[0], max(self.sizes.dims)
@@ -165,7 +178,7 @@ class HopperPlanner:
             return
         # The two warpgroups split a tile of the queries' gradient by rows or by 64-column chunks.
         rows, key_dim = (128, key_dim) if widest <= 64 else (64, max(key_dim, 80))
-        for operands, held, shares in itertools.product((2, 1), repeat=3):
+        for parcels, operands, held in itertools.product((2, 1), repeat=3):
             yield self._tiling(
                 Makes.QUERIES | Makes.KEYS | Makes.VALUES,
                 rows,
@@ -173,17 +186,23 @@ class HopperPlanner:
                 key_dim=key_dim,
                 held_stages=held,
                 operand_stages=operands,
-                share_stages=shares,
+                parcel_stages=parcels,
             )
 
-    def _separate_tilings(self, makes: Makes, least: int = 16) -> Iterator[HopperTiling]:
-        key_dim, value_dim = self.sizes.dims
-        sums = key_dim * bool(makes & ~Makes.VALUES) + value_dim * bool(makes & Makes.VALUES)
-        for streamed in (96, 64, 48, 32, 16):
-            if streamed >= least and sums // 2 + streamed <= _BACKWARD_REGISTERS:
-                shape = (128, streamed) if makes == Makes.QUERIES else (streamed, 128)
-                for borrows in (False, True):
-                    yield self._tiling(makes, *shape, borrows_transposers=borrows)
+    def _wide_tilings(self) -> Iterator[HopperTiling]:
+        for rows in self._streamed(max(self.sizes.dims)):
+            for operands in (2, 1):
+                yield self._tiling(Makes.KEYS | Makes.VALUES, rows, 64, operand_stages=operands)
+
+    def _query_gradient_tilings(self) -> Iterator[HopperTiling]:
+        for columns in self._streamed(self.sizes.dims[0]):
+            for borrows in (False, True):
+                yield self._tiling(Makes.QUERIES, 128, columns, borrows_transposers=borrows)
+
+    @staticmethod
+    def _streamed(sum_dim: int) -> list[int]:
+        """How many positions a step may take, with two products beside a sum of this width."""
+        return [x for x in (96, 64, 48, 32, 16) if sum_dim // 2 + x <= _BACKWARD_REGISTERS]
 
     def _first_that_fits(self, tilings: Iterable[HopperTiling]) -> Tiling | None:
         return next((x for x in tilings if x.shared_bytes <= self.target.shared_bytes), None)

@@ -7,6 +7,8 @@ import dataclasses
 import enum
 from typing import ClassVar, NamedTuple
 
+from jax_flash.problem import Problem
+
 Constant = bool | int | str
 
 ROW_TERM_BYTES = 12
@@ -20,6 +22,27 @@ class Makes(enum.Flag):
     KEYS = enum.auto()
     VALUES = enum.auto()
     OPERAND = enum.auto()
+
+
+class Reach(enum.Enum):
+    """Roughly which keys a query sees."""
+
+    ALL = enum.auto()
+    CAUSAL = enum.auto()  # or a mask, which tends to hide as much
+    WINDOW = enum.auto()
+    DOCUMENT = enum.auto()
+
+    @classmethod
+    def of(cls, problem: Problem) -> Reach:
+        if problem.band.lower is not None:
+            return cls.WINDOW
+        if problem.segments is not None:
+            return cls.DOCUMENT
+        return cls.ALL if problem.band.upper is None and problem.mask is None else cls.CAUSAL
+
+    @property
+    def is_local(self) -> bool:
+        return self in (Reach.WINDOW, Reach.DOCUMENT)
 
 
 class Footprint(NamedTuple):

@@ -16,13 +16,13 @@ def overloads(dtype: np.dtype, width: int) -> str:
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
 
     def function(head: str, access: str, left: str, tail: str, inputs: list[str]) -> str:
-        adds = access == "+"
         outputs = ", ".join(f'"{access}f"(d[{i}])' for i in range(count))
         return (
             f"{head} {{\n"
-            f'  asm volatile("{{ .reg .b64 a, b; mov.b64 a, {{%{count + 1}, {_LAYOUT}}}; "\n'
-            f'    "mov.b64 b, {{%{count}, {_LAYOUT}}}; "\n'
-            f'    "{instruction} {{{results}}}, {left}, b, {adds:d}, 1, 1, {tail}; }}"\n'
+            f'  asm volatile("{{ .reg .b64 a, b; .reg .pred adds; "\n'
+            f'    "mov.b64 b, {{%{count}, {_LAYOUT}}}; setp.ne.u32 adds, %{count + 1}, 0; "\n'
+            f'    "mov.b64 a, {{%{count + 2}, {_LAYOUT}}}; "\n'
+            f'    "{instruction} {{{results}}}, {left}, b, adds, 1, 1, {tail}; }}"\n'
             f'    : {outputs} : "r"(b), {", ".join(inputs)});\n}}\n'
         )
 
@@ -32,16 +32,16 @@ def overloads(dtype: np.dtype, width: int) -> str:
             f"inline void {name}(float (&d)[{count}], unsigned a, unsigned b)",
             access,
             "a",
-            f"%{count + 2}, %{count + 2}",
-            ['"r"(a)', '"n"(kTransposed)'],
+            f"%{count + 3}, %{count + 3}",
+            [f'"r"({access == "+":d})', '"r"(a)', '"n"(kTransposed)'],
         )
         for name, access in [("wgmma", "+"), ("wgmma_overwrite", "=")]
     ]
     from_registers = function(
-        f"inline void wgmma(float (&d)[{count}], const unsigned* a, unsigned b)",
+        f"inline void wgmma(float (&d)[{count}], const unsigned* a, unsigned b, unsigned adds)",
         "+",
-        "{" + ", ".join(f"%{count + 1 + i}" for i in range(4)) + "}",
+        "{" + ", ".join(f"%{count + 2 + i}" for i in range(4)) + "}",
         "1",
-        [f'"r"(a[{i}])' for i in range(4)],
+        ['"r"(adds)', *(f'"r"(a[{i}])' for i in range(4))],
     )
     return "".join([*from_shared, from_registers])

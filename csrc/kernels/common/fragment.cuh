@@ -45,11 +45,11 @@ inline void load_matrices(u32 (&x)[4], const void* row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(u32(__cvta_generic_to_shared(row))));
+                 : "r"(shared_address(row)));
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(u32(__cvta_generic_to_shared(row))));
+                 : "r"(shared_address(row)));
   }
 }
 
@@ -57,7 +57,7 @@ inline void load_matrices(u32 (&x)[4], const void* row) {
 inline void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
-               : "r"(u32(__cvta_generic_to_shared(row))), "r"(a), "r"(b), "r"(c), "r"(d)
+               : "r"(shared_address(row)), "r"(a), "r"(b), "r"(c), "r"(d)
                : "memory");
 }
 

@@ -17,10 +17,13 @@ struct Item {
 struct ItemOrder {
   u32* ticket;
   int units, tiles, section;
+  int smaller_units;  // after these, each section has one more, so that none is left short
 
   Item operator[](u32 number) const {
-    const u32 first_unit = number / (u32(section) * tiles) * section;
-    const u32 within = number - first_unit * tiles, size = min(section, units - int(first_unit));
+    const u32 skipped = number < u32(smaller_units) * tiles ? 0 : smaller_units;
+    const u32 size = section + (skipped > 0);
+    const u32 first_unit = skipped + (number - skipped * tiles) / (size * tiles) * size;
+    const u32 within = number - first_unit * tiles;
     return {int(first_unit + within % size), int(within / size)};
   }
 
@@ -106,14 +109,18 @@ struct KeyGradient {
   void* data;
   Sequences shape;  // with a head for each part of each key head
 
+  Window window(const Step& step, int first, int feature = 0) const {
+    return shape.window(step.example, step.column + first, step.part, feature);
+  }
+
   template <int N>
   void store(const Parts& parts, const Step& step, int first, int feature, Transposer* transposer,
              const float (&sum)[N], float factor) const {
-    const Window window = shape.window(step.example, step.column + first, step.part, feature);
+    const Window to = window(step, first, feature);
     if (parts.count() == 1) {
-      store_scaled<Element>(data, window, transposer, sum, factor);
+      store_scaled<Element>(data, to, transposer, sum, factor);
     } else {
-      store_scaled<Float32>(data, window, transposer, sum, factor);
+      store_scaled<Float32>(data, to, transposer, sum, factor);
     }
   }
 };

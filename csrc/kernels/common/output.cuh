@@ -82,15 +82,14 @@ struct Outputs {
       }
       store(Output{}, out, [&](int i) { return finished[i / 2]; });
     }
-    const auto take_rounded = [&](int i) {
-      const Pair<Element> pair = Element::pack(output[i], output[i + 1]);
-      const float2 taken = unpack<Element>(pair);
-      output[i] -= taken.x;
-      output[i + 1] -= taken.y;
-      return pair;
-    };
-    if (kOutIsRounded || rounded) store(Element{}, kOutIsRounded ? out : rounded, take_rounded);
-    if (sizeof(Element::Bits) == 2 && remainder) store(Element{}, remainder, take_rounded);
+    const auto nearest = [&](int i) { return Element::pack(output[i], output[i + 1]); };
+    if (kOutIsRounded || rounded) store(Element{}, kOutIsRounded ? out : rounded, nearest);
+    if (sizeof(Element::Bits) == 2 && remainder) {
+      store(Element{}, remainder, [&](int i) {
+        const float2 taken = unpack<Element>(nearest(i));
+        return Element::pack(output[i] - taken.x, output[i + 1] - taken.y);
+      });
+    }
   }
 };
 

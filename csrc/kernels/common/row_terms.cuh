@@ -31,8 +31,8 @@ inline float dot_piece(const Params& p, i64 at) {
     Pair<Format> pairs[16 / sizeof(Pair<Format>)];
   };
   constexpr bool kHasRemainder = sizeof(typename Format::Bits) == 2;
-  const auto rounded = reinterpret<Piece>(__ldg(p.rounded + at));
-  const auto remainder = kHasRemainder ? reinterpret<Piece>(__ldg(p.remainder + at)) : Piece{};
+  const auto rounded = reinterpret<Piece>(__ldcs(p.rounded + at));
+  const auto remainder = kHasRemainder ? reinterpret<Piece>(__ldcs(p.remainder + at)) : Piece{};
   const auto cotangent = reinterpret<Piece>(__ldg(p.out_cotangent + at));
   float sum = 0;
   UNROLL
@@ -53,9 +53,11 @@ inline void run(const Params& p) {
        i += i64{gridDim.x} * kThreads) {
     p.counters[i] = 0;
   }
-  const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = blockIdx.x % call.heads;
-  const i64 example = blockIdx.x / call.heads / tiles, flat_head = example * call.heads + head;
-  const int first_row = blockIdx.x / call.heads % tiles * kTileRows + threadIdx.x / kLanesPerRow;
+  // The end of the arrays was written last, and may still be in L2.
+  const u32 block = gridDim.x - 1 - blockIdx.x;
+  const u32 tiles = ceil_div(p.padded_rows, kTileRows), head = block % call.heads;
+  const i64 example = block / call.heads / tiles, flat_head = example * call.heads + head;
+  const int first_row = block / call.heads % tiles * kTileRows + threadIdx.x / kLanesPerRow;
   const int first_piece = threadIdx.x % kLanesPerRow;
   const auto token = [&](int row) { return (example * call.rows + row) * call.heads + head; };
 

@@ -91,6 +91,36 @@ struct ScoreGradients : Scores<kTransposed> {
     }
   }
 
+  // `differentiate` in two parts, for different warps: the scores' cotangents are the `factors`
+  // times the weights' cotangents after `center`.
+  template <int N>
+  void factorize(float (&scores)[N], float (&factors)[N], bool partial, bool far) const {
+    UNROLL
+    for (int i = 0; i < N; ++i)
+      factors[i] = kSlopeIsSteady ? 1 : score_slope(this->at(i, scores[i]));
+    this->modify(scores);
+    if (partial) {
+      this->template for_each_hidden<N>([&](int i) {
+        scores[i] = -kInfinity;
+        if constexpr (kSlopeVaries) factors[i] = 0;
+      });
+    }
+    weigh(scores, far, term_reader());
+    UNROLL
+    for (int i = 0; i < N; ++i) {
+      factors[i] *= scores[i];
+      if (!dropout_keeps(this->at(i))) scores[i] = 0;
+    }
+  }
+
+  template <int N>
+  void center(float (&cotangents)[N]) const {
+    const auto term = term_reader();
+    UNROLL
+    for (int i = 0; i < N; ++i)
+      cotangents[i] = (dropout_keeps(this->at(i)) ? cotangents[i] : 0) - term(&RowTerms::delta, i);
+  }
+
  private:
   // Gives element i's term. A thread that has only two queries reads theirs at once, so that
   // `await_cotangents` may release them.

@@ -21,6 +21,8 @@ inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 inline int lane() { return threadIdx.x % 32; }
 
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 // The shuffle tells the compiler that the whole warp has one value, fit for a uniform register.
 inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 

@@ -5,8 +5,6 @@
 
 namespace jax_flash {
 
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Starts a copy of 16 bytes, or of 16 zeros. What is read only once should not push the rest,
 // the kernels' code included, out of L2.
 template <bool kIsReadOnce = false>

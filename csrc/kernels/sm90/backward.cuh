@@ -1,209 +1,194 @@
-// The backward pass. A block holds 128 keys, 64 for each warpgroup, and streams past them the
-// queries of every head that shares them. Scores are transposed, so that weights and their
-// cotangents are already the left operands of the sums for the values and the keys.
+// The backward pass up to head dim 128: all three gradients from five products. A block holds 128
+// keys, 64 for each warpgroup, and streams past them the queries of every head that shares them.
+// Scores are transposed, so that weights and their cotangents are already the left operands of the
+// sums for the values and the keys.
 //
-// Up to head dim 128 one launch makes all three gradients from five products. Wider heads do not
-// fit in registers, and take a launch for each of kMakesValues, kMakesKeys and the queries.
+// A step's share of the queries' gradient sums over both warpgroups' keys, so their cotangents meet
+// in shared memory. The first warpgroup makes its half a step late. That lets it lead by about half
+// a step, and one's products run while the other exponentiates.
 #pragma once
 
 #include "common/diagonals.cuh"
-#include "sm90/inputs.cuh"
+#include "sm90/key_major.cuh"
 #include "sm90/products.cuh"
-#include "sm90/query_sums.cuh"
-#include "sm90/step_queue.cuh"
 
 namespace jax_flash {
 
-struct Params {
-  Inputs in;
-  ItemOrder order;
-  Parts parts;
-  KeyGradient key_gradient, value_gradient;
-  QueryGradient query_gradient;
-  float* table_gradient;  // of kGradientOperand, if there is one
-};
-
-static_assert(!kBorrowsTransposers || !kMakesQueries, "both warpgroups read all of the keys");
-
-struct Shared {
-  Stages<KeyTile, kHeldStages> keys;
-  Stages<QueryTiles, kStreamStages> queries;
-  Stages<ValueTile, kMakesKeys ? kHeldStages : 0> values;
-  Stages<Tile<kTileColumns, kTileRows>, kMakesQueries> score_cotangents;
-  Stages<OperandStage, kOperandStages> operands;
-  Stages<Share, kShareStages> shares;
-  Stages<Transposer, kBorrowsTransposers ? 0 : kConsumerWarps> transposers;
-  Stages<TileTerms, kStreamStages> terms;
-  StepQueue steps;
-  Pipeline<kHeldStages> key_pipeline;
-  Pipeline<kStreamStages> query_pipeline;
-  OperandPipeline operand_pipeline;
-  QuerySums query_sums;
-  Barrier cotangents_read, landed;
-
-  void init() {
-    steps.init();
-    key_pipeline.init(kMakesKeys ? 2 : 1);
-    query_pipeline.init();
-    operand_pipeline.init();
-    cotangents_read.init(kConsumerWarps);
-    query_sums.init();
-    landed.init(1);
-  }
-};
-
-inline void load(const Inputs& in, Shared& shared) {
-  StepQueue& steps = shared.steps;
-  Loader loader{shared.landed};
-  NO_UNROLL
-  for (u32 n = 0, item = 0; steps.has(n); ++n) {
-    const bool first = steps.flags(n) & kFirst;
-    const auto load_keys = [&] {
-      Barrier& filled = shared.key_pipeline.acquire(item);
-      in.load_keys<true>(loader, filled, steps[n], in.key, shared.keys[item]);
-      if constexpr (kMakesKeys)
-        in.load_keys<true>(loader, filled, steps[n], in.value, shared.values[item]);
-      ++item;
-    };
-    if (first) kHeldStages > 1 ? load_keys() : in.prefetch_keys(steps[n]);
-    Barrier& filled = shared.query_pipeline.acquire(n);
-    steps.taken.arrive_as_warp();
-    in.load_queries(loader, filled, steps[n], shared.queries[n], shared.terms[n]);
-    shared.operand_pipeline.load(in.call, in.operand_maps, steps[n], n, shared.operands[n]);
-    if (first && kHeldStages == 1) load_keys();
-  }
-}
-
-inline void write_query_sums(const Params& p, Shared& shared, int writer) {
-  NO_UNROLL
-  for (u32 n = writer; shared.steps.has(n); n += 2) {
-    if (is_elected()) {
-      shared.query_sums.write(p.in.call, p.query_gradient, shared.steps[n], n, shared.shares[n]);
-    }
-    __syncwarp();
-  }
-}
-
 struct Backward {
+  static constexpr int kLeader = 0, kFollower = 1;
+  using CotangentsWritten = Handshake<1>;
+  using CotangentsRead = Handshake<3>;
+  using Rounded = u32[kTileRows / 4];
+  template <int kWarpgroup>
+  using Share = float[share_columns(kWarpgroup) / 2];
+
   const Params& p;
   Shared& shared;
-  const int warp;
+  const int warp, warpgroup = warp / 4;
 
-  u32 n = 0, item = 0;
-  float key_sum[kKeyDim / 2], value_sum[kValueDim / 2];
+  u32 n = 0, item = 0, parcel = 0;
+  int flags;  // of the step whose queries were awaited last
+  float key_sum[kKeyDim / 2] = {}, value_sum[kValueDim / 2] = {};
 
   Backward(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   void run() {
+    CotangentsRead::announce(warpgroup);
     NO_UNROLL
     for (; shared.steps.has(n); ++item) {
-      clear(key_sum);
-      clear(value_sum);
+      await_queries(n);
+      shared.value_pipeline.wait(item);
       shared.key_pipeline.wait(item);
-      int flags;
+      int taken = 0;
       NO_UNROLL
       do {
-        flags = advance();
-      } while (!(flags & kLast));
-      if (!(flags & kVisited)) {
-        clear(key_sum);
-        clear(value_sum);
-      }
-      if constexpr (!kBorrowsTransposers) shared.key_pipeline.release(item);
-      if constexpr (kMakesValues) store(p.value_gradient, value_sum, 1);
-      if constexpr (kMakesKeys)
-        store(p.key_gradient, key_sum, final_factor(p.in.call, shared.steps[n - 1]));
-      if constexpr (kBorrowsTransposers) {
-        fence_shared();
-        shared.key_pipeline.release(item);
-      }
+        taken = advance(taken);
+      } while (!(taken & kLast));
+      close(taken);
     }
   }
 
-  // Takes one step, and returns its flags.
-  int advance() {
+  // Shared memory answers slowly while products read it, so this is called ahead of need.
+  void await_queries(u32 step) {
+    shared.query_pipeline.wait(step);
+    flags = shared.steps.flags(step);
+  }
+
+  // Takes one step, and returns its flags. A warp may be only four instructions ahead of the
+  // tensor cores, so each slow part follows the issue of a product whose instructions are long.
+  int advance(int earlier_flags) {
+    const int taken = flags;
+    QueryTiles& queries = shared.queries[n];
+    Rounded weights, cotangents;
+    differentiate(weights, cotangents);
+    const auto add_values = [&] {
+      accumulate(value_sum, weights, queries.out_cotangent(), taken & kFirst);
+    };
+    const auto add_keys = [&] { accumulate(key_sum, cotangents, queries.query(), taken & kFirst); };
+    const auto finish = [&] {
+      if (!(taken & kLast)) await_queries(n + 1);
+      await_products<0>(value_sum, key_sum, weights, cotangents);
+    };
+    if (warpgroup == kFollower) {
+      Share<kFollower> share;
+      write_cotangents<kFollower>(cotangents);
+      add_values();
+      announce_cotangents<kFollower>();
+      multiply_share<kFollower>(share);
+      add_keys();
+      await_products<1>(share);
+      put_share<kFollower>(share, n, taken);
+      send_parcel();
+      finish();
+    } else if (taken & kFirst) {
+      write_cotangents<kLeader>(cotangents);
+      add_values();
+      announce_cotangents<kLeader>();
+      add_keys();
+      finish();
+    } else {
+      Share<kLeader> share;
+      multiply_share<kLeader>(share);
+      add_values();
+      await_products<1>(share);
+      put_share<kLeader>(share, n - 1, earlier_flags);
+      write_cotangents<kLeader>(cotangents);
+      add_keys();
+      announce_cotangents<kLeader>();
+      shared.outbox.announce(parcel++);  // the same fence serves
+      finish();
+    }
+    shared.query_pipeline.release(n++);
+    return taken;
+  }
+
+  void differentiate(Rounded& rounded_weights, Rounded& rounded_cotangents) {
     float scores[kTileRows / 2], cotangents[kTileRows / 2];
     QueryTiles& queries = shared.queries[n];
-    shared.query_pipeline.wait(n);
-    multiply_rows(scores, shared.keys[item], warp / 4 * 64, queries.query());
-    if constexpr (kMakesKeys)
-      multiply_rows(cotangents, shared.values[item], warp / 4 * 64, queries.out_cotangent());
-
-    const int flags = shared.steps.flags(n);
-    const ScoreGradients<true> tile{
-        {p.in.call, shared.steps[n], shared.operands[n].bytes, 16u * warp}, shared.terms[n].pairs};
+    multiply_rows(scores, shared.keys[item], 64 * warpgroup, queries.query());
+    multiply_rows(cotangents, shared.values, 64 * warpgroup, queries.out_cotangent());
+    const auto tile = shared.tile(p.in.call, n, warp);
     const bool far = tile.is_any_far();
     shared.operand_pipeline.wait(n);
-    await_products<kMakesKeys>(scores);
+    await_products<1>(scores);
     tile.differentiate<kSlopeVaries>(
         scores, cotangents, flags & kPartial,
         [](const auto& at) { return kSlopeIsSteady ? 1 : score_slope(at); },
-        [&] {
-          if constexpr (kMakesKeys) await_products<0>(cotangents);
-        },
-        far);
-    shared.operand_pipeline.release(n);
-
-    u32 weights[kTileRows / 4], rounded_cotangents[kTileRows / 4];
-    round_to_operand(scores, weights);
+        [&] { await_products<0>(cotangents); }, far);
+    round_to_operand(scores, rounded_weights);
     round_to_operand(cotangents, rounded_cotangents);
-    if constexpr (kMakesKeys) pin(rounded_cotangents);
-    Diagonals diagonals(cotangents);
-    if constexpr (kGradientOperand >= 0) pin(diagonals.sums);
-    float share[kShareColumns / 2];
-    if constexpr (kMakesValues) accumulate(value_sum, weights, queries.out_cotangent());
-    if constexpr (kMakesQueries) multiply_share(rounded_cotangents, share);
-    if constexpr (kMakesKeys) accumulate(key_sum, rounded_cotangents, queries.query());
+    pin(rounded_weights), pin(rounded_cotangents);
     if (kGradientOperand >= 0 && flags & kVisited)
-      diagonals.add_step(p.table_gradient, p.in.call, shared.steps[n], 16 * warp);
-    if constexpr (kMakesQueries) {
-      await_products<1>(share);
-      shared.cotangents_read.arrive_as_warp();
-      shared.query_sums.contribute(p.in.call, p.query_gradient, shared.steps[n], flags, n, warp,
-                                   shared.shares[n], share);
-    }
-    await_products<0>();
-    shared.query_pipeline.release(n);
-    if constexpr (kMakesValues) pin(value_sum);
-    if constexpr (kMakesKeys) pin(key_sum);
-    ++n;
-    return flags;
+      Diagonals(cotangents).add_step(p.table_gradient, p.in.call, shared.steps[n], 16 * warp);
+    shared.operand_pipeline.release(n);
+    if (flags & kLast) shared.value_pipeline.release(item);
   }
 
-  // The queries' product sums over both warpgroups' keys, so their cotangents meet in shared
-  // memory.
-  void multiply_share(u32 (&cotangents)[kTileRows / 4], float (&share)[kShareColumns / 2]) {
-    auto& exchanged = shared.score_cotangents[n];
-    shared.cotangents_read.wait(n - 1);
-    exchanged.store(16 * warp, cotangents);
+  template <int kWarpgroup>
+  void write_cotangents(const Rounded& cotangents) {
+    CotangentsRead::await(kWarpgroup);
+    shared.score_cotangents[0].store(16 * warp, cotangents);
+  }
+
+  template <int kWarpgroup>
+  void announce_cotangents() {
     fence_shared();
-    sync_named(1, 256);
-    multiply_columns(share, exchanged, kSplitsRows ? warp / 4 : 0, shared.keys[item],
-                     kSplitsRows ? 0 : warp / 4);
+    CotangentsWritten::announce(kWarpgroup);
   }
 
-  template <int N>
-  void store(const KeyGradient& to, const float (&sum)[N], float factor) {
-    Transposer& transposer =
-        kBorrowsTransposers ? shared.keys[item].borrow(warp) : shared.transposers[warp];
-    to.store(p.parts, shared.steps[n - 1], 16 * warp, 0, &transposer, sum, factor);
+  template <int kWarpgroup>
+  void multiply_share(Share<kWarpgroup>& share) {
+    CotangentsWritten::await(kWarpgroup);
+    multiply_columns(share, shared.score_cotangents[0], kSplitsRows ? kWarpgroup : 0,
+                     shared.keys[item], kSplitsRows ? 0 : kWarpgroup);
+  }
+
+  template <int kWarpgroup>
+  void put_share(Share<kWarpgroup>& share, u32 step, int step_flags) {
+    CotangentsRead::announce(kWarpgroup);
+    if (step_flags & kLast) shared.key_pipeline.release(item);
+    shared.outbox.put_share(parcel, shared.parcels[parcel], 4 * kWarpgroup + warp % 4u, step_flags,
+                            share, final_factor(p.in.call, shared.steps[step]));
+  }
+
+  void send_parcel() {
+    fence_shared();
+    shared.outbox.announce(parcel++);
+  }
+
+  void close(int last_flags) {
+    if (warpgroup == kLeader) {
+      Share<kLeader> share;
+      multiply_share<kLeader>(share);
+      await_products<0>(share);
+      put_share<kLeader>(share, n - 1, last_flags);
+      send_parcel();
+    }
+    if (!(last_flags & kVisited)) {
+      clear(key_sum), clear(value_sum);
+      pin(key_sum), pin(value_sum);  // so that this stays a branch
+    }
+    const float factor = final_factor(p.in.call, shared.steps[n - 1]);
+    store(p.value_gradient, shared.parcels[parcel].values, value_sum, 1);
+    store(p.key_gradient, shared.parcels[parcel].keys, key_sum, factor);
+  }
+
+  template <class Tile, int N>
+  void store(const KeyGradient& to, Tile& staged, const float (&sum)[N], float factor) {
+    if (p.sends_sums()) {
+      shared.outbox.await_room(parcel);
+      staged.store_scaled(16 * warp, sum, factor);
+      send_parcel();
+    } else {
+      store_scaled<Float32>(to.data, to.window(shared.steps[n - 1], 16 * warp), nullptr, sum,
+                            factor);
+    }
   }
 };
 
 inline void run(const Params& p) {
-  specialize_warps<Shared>(
-      [&](Shared& shared, int warp) {
-        if (warp == 0) {
-          Scheduler{shared.steps}.run(p.order, [&](Item item, auto take) {
-            for_column_item(p.in.call, item, p.parts, take);
-          });
-        } else if (warp == 1) {
-          load(p.in, shared);
-        } else if constexpr (kMakesQueries) {
-          write_query_sums(p, shared, warp - 2);
-        }
-      },
-      [&](Shared& shared, int warp) { Backward{p, shared, warp}.run(); });
+  specialize_warps<Shared>([&](Shared& shared, int warp) { produce_key_major(p, shared, warp); },
+                           [&](Shared& shared, int warp) { Backward{p, shared, warp}.run(); });
 }
 
 }  // namespace jax_flash

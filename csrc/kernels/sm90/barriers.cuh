@@ -53,7 +53,7 @@ struct Barrier {
     make_up_for_lanes();
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
                  :
-                 : "r"(u32(__cvta_generic_to_shared(&state)))
+                 : "r"(shared_address(&state))
                  : "memory");
   }
 
@@ -91,9 +91,9 @@ template <int kStages>
 struct Pipeline {
   Events<kStages> filled, released;
 
-  void init(u32 loader_arrivals = 1) {
+  void init(u32 loader_arrivals = 1, u32 reader_warps = kConsumerWarps) {
     filled.init(loader_arrivals);
-    released.init(kConsumerWarps);
+    released.init(reader_warps);
   }
   Barrier& acquire(u32 use) {
     released.wait_for_previous(use);
@@ -127,6 +127,24 @@ inline void arrive_named(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Consumer warpgroups take turns to issue their products, which keeps their other work apart.
+struct Rotation {
+  static constexpr int kFirstName = 5;
+
+  static void take(int warpgroup) { sync_named(kFirstName + warpgroup, 256); }
+  static void pass(int warpgroup) {
+    arrive_named(kFirstName + (warpgroup + 1 == kWarpgroups ? 0 : warpgroup + 1), 256);
+  }
+};
+
+// Something that two consumer warpgroups each announce, and each await of the other and of their
+// own warps. It takes the named barriers kName and kName + 1.
+template <int kName>
+struct Handshake {
+  static void announce(int warpgroup) { arrive_named(kName + 1 - warpgroup, 256); }
+  static void await(int warpgroup) { sync_named(kName + warpgroup, 256); }
+};
+
 // Initialises `Shared`, then calls `produce(shared, warp)` in the first warpgroup and
 // `consume(shared, warp)` in the others. Both count their warps from 0.
 template <class Shared, class Produce, class Consume>
@@ -145,6 +163,7 @@ inline void specialize_warps(Produce produce, Consume consume) {
     produce(shared, warp);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    if (warp >= kConsumerWarps) Rotation::pass(kWarpgroups - 1);
     consume(shared, warp - 4);
   }
 }

@@ -29,13 +29,12 @@ struct Forward {
   Softmax softmax;
   float scores[kTileColumns / 2];
   u32 weights[kTileColumns / 4];
-  float output[kValueDim / 2];
+  float output[kValueDim / 2] = {};
   float factors[2];  // what `output` is to be multiplied by next
 
   Forward(const Params& p, QueryMajorShared& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   void run() {
-    if (warp < 4) arrive_named(1, 256);
     NO_UNROLL
     while (shared.steps.has(n)) {
       open();
@@ -46,7 +45,6 @@ struct Forward {
   }
 
   void open() {
-    clear(output);
     softmax.reset();
     shared.query_pipeline.wait(item);
     shared.key_pipeline.wait(n);
@@ -61,10 +59,10 @@ struct Forward {
     const bool new_item = kChainsItems && flags & kLast;
     if (new_item) shared.query_pipeline.wait(++item);
     shared.key_pipeline.wait(n);
-    take_turn([&] {
-      multiply_scores();
-      accumulate_values();
-    });
+    Rotation::take(warp / 4);
+    multiply_scores();
+    accumulate_values();
+    Rotation::pass(warp / 4);
     flags = shared.steps.flags(n);
     if (new_item) {
       close_rows();
@@ -77,7 +75,6 @@ struct Forward {
     if (weigh(new_item)) scale_rows(output, factors);
     if (new_item) {
       store();
-      clear(output);
     }
     ++n;
   }
@@ -92,22 +89,13 @@ struct Forward {
     ++item;
   }
 
-  // Warpgroups issue their products in rotation, which keeps their softmaxes apart.
-  template <class Issue>
-  void take_turn(Issue issue) {
-    const int warpgroup = warp / 4;
-    sync_named(1 + warpgroup, 256);
-    issue();
-    arrive_named(warpgroup + 1 == kWarpgroups ? 1 : 2 + warpgroup, 256);
-  }
-
   void multiply_scores() {
     multiply_rows(scores, shared.queries[item].query(), warp / 4 * 64, shared.keys[n]);
   }
 
   void accumulate_values() {
     shared.value_pipeline.wait(n - 1);
-    accumulate(output, weights, shared.values[n - 1]);
+    accumulate(output, weights, shared.values[n - 1], flags & kFirst);
   }
 
   Scores<false> tile() {

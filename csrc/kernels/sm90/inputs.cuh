@@ -36,10 +36,11 @@ struct Inputs {
     loader.load<kTileRows, kIsBackward && kHasQueryPadding>(
         filled, sizeof(tiles) + (kIsBackward ? sizeof(tile_terms) : 0),
         [&](Barrier& barrier) {
-          query.load(call, tiles.query(), barrier, step.example, step.row, step.head);
+          const bool is_last_use = kRanksVisits && step.flags & kFinalKeys;
+          query.load(call, tiles.query(), barrier, step.example, step.row, step.head, is_last_use);
           if constexpr (kIsBackward) {
             out_cotangent.load(call, tiles.out_cotangent(), barrier, step.example, step.row,
-                               step.head);
+                               step.head, is_last_use);
             const i64 row = call.flat_head(step.example, step.head) * padded_rows + step.row;
             load_bytes(&tile_terms, terms + (row >> 1), sizeof(tile_terms), barrier);
           }
@@ -57,15 +58,19 @@ struct Inputs {
     loader.load<kTileColumns, kClearsPadding && kHasKeyPadding>(
         filled, sizeof(tile),
         [&](Barrier& barrier) {
-          source.load(call, tile, barrier, step.example, step.column, key_head(step));
+          source.load(call, tile, barrier, step.example, step.column, key_head(step), kMakesKeys);
         },
         [&](int row) { return holds_key_padding(call, step, step.column + row); },
         [&](int row) { tile.clear_row(row); });
   }
 
-  // For tiles that have to wait for their one buffer.
+  // For tiles that have to wait for a buffer.
   void prefetch_queries(const Step& step) const {
-    if (is_elected()) query.prefetch<QueryTile>(call, step.example, step.row, step.head);
+    if (is_elected()) {
+      query.prefetch<QueryTile>(call, step.example, step.row, step.head);
+      if constexpr (kIsBackward)
+        out_cotangent.prefetch<CotangentTile>(call, step.example, step.row, step.head);
+    }
   }
 
   void prefetch_keys(const Step& step) const {

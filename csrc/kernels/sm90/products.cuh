@@ -40,7 +40,7 @@ inline void await_products(Registers&... results) {
 // chunks, which matters only where the sum runs down a tile's rows.
 template <int kRows, int kColumns>
 inline u32 describe(const Tile<kRows, kColumns>& tile, u32 chunk = 0, u32 row = 0) {
-  return u32(__cvta_generic_to_shared(tile.chunks[chunk][row])) / 16 | kRows * 8 << 16;
+  return shared_address(tile.chunks[chunk][row]) / 16 | kRows * 8 << 16;
 }
 
 // What to add to a descriptor to move 16 elements on, `step` times.
@@ -79,14 +79,16 @@ inline void multiply_columns(float (&result)[N], const Tile<kDepth, kLeftColumns
   end_product();
 }
 
-// sum += left @ right
+// sum += left @ right, from zero if this term `is_first`
 template <int kDepth, int kColumns>
 inline void accumulate(float (&sum)[kColumns / 2], u32 (&left)[kDepth / 4],
-                       const Tile<kDepth, kColumns>& right) {
+                       const Tile<kDepth, kColumns>& right, bool is_first) {
   const u32 b = describe(right);
   begin_product(sum, left);
   UNROLL
-  for (int step = 0; step < kDepth / 16; ++step) wgmma(sum, left + 4 * step, b + down_rows(step));
+  for (int step = 0; step < kDepth / 16; ++step) {
+    wgmma(sum, left + 4 * step, b + down_rows(step), step > 0 || !is_first);
+  }
   end_product();
 }
 

@@ -26,7 +26,7 @@ inline void consume(const Params& p, QueryMajorShared& shared, int warp) {
       shared.operand_pipeline.release(n);
       if (!kBorrowsTransposers && flags & kLast) shared.query_pipeline.release(item);
       round_to_operand(cotangents, rounded);
-      accumulate(sum, rounded, shared.keys[n]);
+      accumulate(sum, rounded, shared.keys[n], false);
       await_products<0>(sum);
       shared.key_pipeline.release(n);
     }

@@ -13,6 +13,7 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
                               Multiplied multiplied) {
   float scores[kTileColumns / 2];
   QueryTiles& queries = shared.queries[held];
+  Rotation::take(warp / 4);
   shared.query_pipeline.wait(held);
   shared.key_pipeline.wait(n);
   shared.value_pipeline.wait(n);
@@ -25,6 +26,7 @@ inline int differentiate_step(const Call& call, QueryMajorShared& shared, int wa
   const bool far = tile.is_any_far();
   shared.operand_pipeline.wait(n);
   await_products<1>(scores);
+  Rotation::pass(warp / 4);
   tile.differentiate<kDerivativeVaries>(
       scores, cotangents, flags & kPartial, derivative,
       [&] {

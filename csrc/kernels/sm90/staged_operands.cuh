@@ -100,7 +100,7 @@ struct OperandPipeline {
       if (done + 32 > kCount && i >= kCount) break;
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                    :
-                   : "r"(u32(__cvta_generic_to_shared(to + 4 * i))), "l"(word(i))
+                   : "r"(shared_address(to + 4 * i)), "l"(word(i))
                    : "memory");
     }
   }

@@ -70,12 +70,11 @@ class Scheduler {
     publish(kLast);
   }
 
-  // Twice, for readers that take alternate steps.
   void finish() {
     queue.taken.wait(n - 1);
-    if (lane() < 2) {
-      queue.steps[n + lane()].flags = kDone;
-      queue.published[n + lane()].arrive();
+    if (lane() == 0) {
+      queue.steps[n].flags = kDone;
+      queue.published[n].arrive();
     }
   }
 

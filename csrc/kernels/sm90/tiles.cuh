@@ -10,6 +10,14 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
+// Tells L2 to evict what a copy touches before anything else. Other copies must take no policy:
+// with `evict_normal` they are up to a third slower.
+inline u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // Laid out as `swizzled` says. What lies outside the source array arrives as zeros.
 template <int kRows, int kColumns, class Bits = Element::Bits>
 struct alignas(1024) Tile {
@@ -18,12 +26,36 @@ struct alignas(1024) Tile {
   char chunks[kChunks][kRows][128];
 
   // The coordinates are the source's, innermost first.
-  void load(const TensorMap& source, Barrier& barrier, int column, int y, int z, int w) {
+  void load(const TensorMap& source, Barrier& barrier, int column, int y, int z, int w,
+            bool is_last_use = false) {
     UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int coordinates[] = {column + chunk * kChunkColumns, y, z, w};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, chunks[chunk], &source,
-                                coordinates, &barrier.state);
+      const int x = column + chunk * kChunkColumns, coordinates[] = {x, y, z, w};
+      if (is_last_use) {
+        asm volatile(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+            :
+            : "r"(shared_address(chunks[chunk])), "l"(&source), "r"(x), "r"(y), "r"(z), "r"(w),
+              "r"(shared_address(&barrier)), "l"(evict_first())
+            : "memory");
+      } else {
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, chunks[chunk], &source,
+                                  coordinates, &barrier.state);
+      }
+    }
+  }
+
+  void send(const TensorMap& target, int column, int y, int z, int w) const {
+    UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+          " [%1, {%2, %3, %4, %5}], [%0], %6;"
+          :
+          : "r"(shared_address(chunks[chunk])), "l"(&target), "r"(column + chunk * kChunkColumns),
+            "r"(y), "r"(z), "r"(w), "l"(evict_first())
+          : "memory");
     }
   }
 
@@ -49,6 +81,14 @@ struct alignas(1024) Tile {
       store_matrices(chunks[0][0] + at, x[i], x[i + 1], x[i + 2], x[i + 3]);
     }
   }
+
+  template <int N>
+  void store_scaled(u32 first, const float (&x)[N], float factor) {
+    u32 rounded[N / 2];
+    UNROLL
+    for (int i = 0; i < N; i += 2) rounded[i / 2] = Element::pack(x[i] * factor, x[i + 1] * factor);
+    store(first, rounded);
+  }
 };
 
 // An array of (example, position, head, feature), for the copy engine.
@@ -57,9 +97,9 @@ struct Source {
   BatchStrides batch;
 
   template <class Tile>
-  void load(const Call& call, Tile& tile, Barrier& barrier, int example, int position,
-            int head) const {
-    tile.load(map, barrier, 0, head, position, call.batch.locate(example, batch));
+  void load(const Call& call, Tile& tile, Barrier& barrier, int example, int position, int head,
+            bool is_last_use) const {
+    tile.load(map, barrier, 0, head, position, call.batch.locate(example, batch), is_last_use);
   }
 
   // Brings a tile as far as L2.
