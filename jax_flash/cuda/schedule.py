@@ -14,6 +14,7 @@ from jax_flash.cuda.tiling import Reach, Tiling
 _L2_BYTES = 28 << 20
 # What an item of keys costs besides its steps, counted in queries: mostly its sums' way to memory.
 _ROWS_PER_WHOLE_ITEM, _ROWS_PER_PART = 96, 384
+_TYPICAL_WINDOW = 1024
 # The least that is worth a split of its own, and the most that one takes if lengths are uneven.
 _FEWEST_KEYS, _MOST_RAGGED_KEYS = 128, 1024
 
@@ -37,10 +38,11 @@ def parts(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach) -> Parts:
     room = slots(target, tiling)
     whole_items = sizes.examples * sizes.key_heads * ceil_div(sizes.columns, tiling.columns)
     row_tiles = ceil_div(sizes.rows, tiling.rows)
+    reached = _TYPICAL_WINDOW // tiling.rows if reach.is_local else row_tiles
 
     def duration(parts: Parts) -> float:
         count = parts.of_heads * parts.of_rows
-        steps = sizes.group // parts.of_heads * parts.row_tiles
+        steps = sizes.group // parts.of_heads * min(parts.row_tiles, reached)
         overhead = (_ROWS_PER_WHOLE_ITEM if count == 1 else _ROWS_PER_PART) / tiling.rows
         waves = whole_items * count / room
         if reach == Reach.ALL:

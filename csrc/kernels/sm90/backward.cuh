@@ -16,6 +16,8 @@ namespace jax_flash {
 
 struct Backward {
   static constexpr int kLeader = 0, kFollower = 1;
+  // With 128 rows, the scores' long instructions hide that, and no register is to spare.
+  static constexpr bool kFindsFarAhead = kTileRows == 64;
   using CotangentsWritten = Handshake<1>;
   using CotangentsRead = Handshake<3>;
   using Rounded = u32[kTileRows / 4];
@@ -28,6 +30,7 @@ struct Backward {
 
   u32 n = 0, item = 0, parcel = 0;
   int flags;  // of the step whose queries were awaited last
+  bool far;   // whether any of those has a far maximum
   float key_sum[kKeyDim / 2] = {}, value_sum[kValueDim / 2] = {};
 
   Backward(const Params& p, Shared& shared, int warp) : p(p), shared(shared), warp(warp) {}
@@ -52,6 +55,7 @@ struct Backward {
   void await_queries(u32 step) {
     shared.query_pipeline.wait(step);
     flags = shared.steps.flags(step);
+    if constexpr (kFindsFarAhead) far = shared.tile(p.in.call, step, warp).is_any_far();
   }
 
   // Takes one step, and returns its flags. A warp may be only four instructions ahead of the
@@ -108,7 +112,7 @@ struct Backward {
     multiply_rows(scores, shared.keys[item], 64 * warpgroup, queries.query());
     multiply_rows(cotangents, shared.values, 64 * warpgroup, queries.out_cotangent());
     const auto tile = shared.tile(p.in.call, n, warp);
-    const bool far = tile.is_any_far();
+    if constexpr (!kFindsFarAhead) far = tile.is_any_far();
     shared.operand_pipeline.wait(n);
     await_products<1>(scores);
     tile.differentiate<kSlopeVaries>(

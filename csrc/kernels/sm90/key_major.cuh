@@ -65,7 +65,7 @@ inline void load(const Inputs& in, Shared& shared) {
   NO_UNROLL
   for (u32 n = 0, item = 0; steps.has(n); ++n) {
     const int flags = steps.flags(n);
-    if (flags & kFirst) in.prefetch_keys(steps[n]);
+    if (!kMakesQueries && flags & kFirst) in.prefetch_keys(steps[n]);
     // The first visit to these queries finds them outside L2.
     if (kMakesQueries && !(flags >> kRankShift)) in.prefetch_queries(steps[n]);
     Barrier& filled = shared.query_pipeline.acquire(n);
