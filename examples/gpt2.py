@@ -76,7 +76,7 @@ class GPT2:
     def empty_caches(self, batch: int, capacity: int) -> list[Cache]:
         heads = self.config["n_head"]
         shape = batch, capacity, heads, self.config["n_embd"] // heads
-        return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in self.layers]
+        return [(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in self.layers]
 
     def extend(
         self, caches: list[Cache], tokens: np.ndarray, start: int

@@ -92,4 +92,4 @@ def test_table_that_a_mod_gathers_from():
         return jax_flash.attention(x, x, x, score_mod=mod)
 
     with pytest.raises(ValueError, match=r"2\^31 - 1 elements"):
-        jax.eval_shape(attend, shaped(1, 64, 1, 8), shaped(2**16, 2**15 + 1))
+        jax.eval_shape(attend, shaped(1, 64, 1, 8), shaped(2**16, 2**15 + 1, dtype=np.float32))
