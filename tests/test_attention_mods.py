@@ -165,6 +165,19 @@ def test_mask_mod_with_traced_prefixes_and_offsets(backend, H):
     check_each(backend, calls)
 
 
+@pytest.mark.parametrize("H", [gpu(64), gpu(192)])
+def test_narrow_tables_by_distance_for_each_example(backend, H):
+    def score_mod(score, b, h, q_idx, kv_idx, table):
+        return score + table[b, kv_idx - q_idx + T].astype(score.dtype)
+
+    def mask_mod(b, h, q_idx, kv_idx, allowed):
+        return allowed[h, kv_idx - q_idx + T]
+
+    score_mod = Partial(score_mod, table=normal(0, (B, T + S), bfloat16))
+    mask_mod = Partial(mask_mod, allowed=normal(1, (N, T + S)) > 0)
+    check(backend, random_call(B, T, S, N, 1, H, score_mod=score_mod, mask_mod=mask_mod))
+
+
 def test_b_is_the_flat_index_over_the_batch_axes(backend):
     check(backend, random_call((2, 3), 150, mask_mod=prefix_lm([0, 30, 60, 90, 120, 150])))
 
