@@ -12,6 +12,7 @@ import multiprocessing
 import operator
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,7 +44,8 @@ TOOLS = {
     "racecheck": OURS,
     "memcheck": [*OURS, "--padding", "4096"],
     # It must see XLA's kernels too, or what they write would count as unwritten.
-    "initcheck": [],
+    # It misses stores through tensor maps, so it cannot judge the copies of results to the host.
+    "initcheck": ["--check-api-memory-access", "no"],
     "synccheck": OURS,
 }
 # The sweep's first, and those that add the tilings of the commonest calls.
@@ -53,6 +55,7 @@ SEEDS, WILD_RUNS = 2, 2
 # items, and reuse every buffer.
 CROWDED_SIZES, FEW_MULTIPROCESSORS = (2, 151, 269, 2, 1), 2
 
+XLA_LOG = re.compile(r"E\d{4} |=== Source Location|external/xla")
 # A clean run means little unless the same set-up finds faults.
 FINDINGS = {"memcheck": "Invalid __global__ read", "initcheck": "Uninitialized __global__"}
 COPY = """
@@ -188,7 +191,9 @@ def run_tool(tool, paths):
 def is_clean(tool, paths):
     start = time.monotonic()
     done = run_tool(tool, paths)
-    report = done.stdout if done.returncode else done.stdout.splitlines()[-1].strip("= ")
+    # After a fault, XLA logs an error for everything that it frees.
+    lines = [line for line in done.stdout.splitlines() if line and not XLA_LOG.match(line)]
+    report = "\n".join(["", *lines]) if done.returncode else lines[-1].strip("= ")
     print(f"{tool}, {len(paths)} calls, {time.monotonic() - start:.0f} s: {report}", flush=True)
     return done.returncode == 0
 

@@ -91,7 +91,7 @@ struct Outbox {
         loaded[number].arrive_expecting(kShareBytes);
         load_bytes(parcel.share, sum, kShareBytes, loaded[number]);
       } else {
-        loaded[number].arrive();
+        load_nothing(number);
       }
       filled.wait(number);
       if (flags & kFinalKeys) {
@@ -113,7 +113,7 @@ struct Outbox {
   template <class Tile>
   void send_tile(u32 number, const Tile& tile, const Step& step, const TensorMap& map) {
     if (is_elected()) {
-      loaded[number].arrive();
+      load_nothing(number);
       filled.wait(number);
       tile.send(map, 0, step.part, step.column, step.example);
       drain(number);
@@ -149,6 +149,12 @@ struct Outbox {
     for (u32 line = 0; line < kShareBytes / 128; line += 32) {
       asm volatile("discard.global.L2 [%0], 128;" ::"l"(sum + 32 * (line + lane())) : "memory");
     }
+  }
+
+  // PTX asks that someone wait for each phase of a barrier.
+  void load_nothing(u32 number) {
+    loaded[number].arrive();
+    loaded.wait(number);
   }
 
   void drain(u32 number) {
