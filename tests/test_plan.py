@@ -61,6 +61,15 @@ def test_decoding_reads_each_key_once_and_fills_the_gpu():
     assert 8 * schedule.splits(H100, sizes, tiling, False).number >= 2 * H100.multiprocessors
 
 
+@pytest.mark.parametrize("examples", [40, 64, 67, 75, 135])
+def test_decoding_leaves_the_gpu_busy_to_the_end(examples):
+    sizes = Sizes(examples, 1, 4096, 32, 8, 128, 128)
+    tiling = PortablePlanner(H100, sizes, 2, True).forward()
+    items = 8 * examples * schedule.splits(H100, sizes, tiling, False).number
+    slots = schedule.slots(H100, tiling)
+    assert items >= 0.85 * slots * ceil_div(items, slots)
+
+
 def test_parts_cover_every_row_and_none_is_empty():
     for sizes in random_sizes(128):
         (tiling,) = HopperPlanner(H100, sizes, (), Reach.ALL).backward()

@@ -18,7 +18,7 @@ from jax_flash.cuda.tiling import Tiles
 from jax_flash.cuda.variant import Variant
 from jax_flash.problem import Inputs, Outputs, Problem, keeps_remainder, keeps_rounded
 
-# A block of the merge takes this many features, and each of its warps four splits at a time.
+# A block of the merge takes this many features, and each of its warps eight splits at a time.
 _MERGE_FEATURES = 128
 
 

@@ -20,7 +20,8 @@ def planner(variant: Variant) -> sm90_plan.HopperPlanner | sm80_plan.PortablePla
         )
     _, tile_map_heads = variant.tile_map_extent()
     itemsize = layout.query.dtype.itemsize
-    return sm80_plan.PortablePlanner(target(), layout.sizes, itemsize, tile_map_heads == 1)
+    is_fp8 = layout.key.dtype.itemsize == 1
+    return sm80_plan.PortablePlanner(target(), layout.sizes, itemsize, tile_map_heads == 1, is_fp8)
 
 
 def _suits_hopper(variant: Variant) -> bool:

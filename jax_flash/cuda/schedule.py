@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_flash.cuda.device import Target
 from jax_flash.cuda.layout import Sizes, ceil_div
-from jax_flash.cuda.sm80_plan import PortableTiling
+from jax_flash.cuda.sm80_plan import FEW_QUERIES, PortableTiling
 from jax_flash.cuda.tiling import Reach, Tiling
 
 # What all multiprocessors can share of an H100's 50 MB.
@@ -68,15 +68,28 @@ def splits(target: Target, sizes: Sizes, tiling: Tiling, is_ragged: bool) -> Spl
     packs = sizes.examples * sizes.heads // tiling.pack
     items = packs * ceil_div(sizes.rows, tiling.rows) * tiling.slices
     room = slots(target, tiling)
-    # More than four blocks a multiprocessor would only lengthen the merge.
-    count = min(room, 4 * target.multiprocessors) // items
+    count = room // items
     tiles = ceil_div(sizes.columns, tiling.columns)
     count = ceil_div(tiles, ceil_div(tiles, max(count, 1)))
     if is_ragged and items < 4 * room and sizes.rows <= tiling.rows:
         # Short items even out the lengths, up to a number that keeps their partial sums small.
         count = max(count, min(ceil_div(sizes.columns, _MOST_RAGGED_KEYS), 8 * room // items))
-    count = max(1, min(count, sizes.columns // (2 * _FEWEST_KEYS)))
+    most = max(1, sizes.columns // (2 * _FEWEST_KEYS))
+    count = max(1, min(count, most))
+    if sizes.rows <= min(tiling.rows, FEW_QUERIES):
+        # What an item costs besides its keys, mostly for its partial sums, counted in keys.
+        overhead = 16 + 4 * sizes.rows * tiling.pack
+        count = min(
+            range(count, min(count + 8, most) + 1),
+            key=lambda x: _decoding_waves(x * items, room) * (sizes.columns / x + overhead),
+        )
     return Splits(count, ceil_div(_FEWEST_KEYS, tiling.columns))
+
+
+def _decoding_waves(items: int, room: int) -> float:
+    """A last wave of few blocks cannot keep memory busy, and takes nearly as long as a full one."""
+    full, rest = divmod(items - 1, room)
+    return full + max((rest + 1) / room, 0.75)
 
 
 def section(target: Target, tiling: Tiling, tiles: int, least: int) -> int:
@@ -94,7 +107,7 @@ def backward_section(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach)
     steps = sizes.group * sizes.rows / tiling.rows
     units_in_l2 = int(_L2_BYTES / (steps * step_bytes))
     if isinstance(tiling, PortableTiling):
-        # These pass a turn on two steps late, and need half the bandwidth.
+        # These pass a turn on a step late, and need half the bandwidth.
         causal = reach != Reach.ALL
         least = min(max(units_in_l2 * (1 + causal), 8), 32) * (6 if causal else 2)
         return section(target, tiling, tiles, least)

@@ -20,8 +20,9 @@ _WIDEST_SLICE = 256
 _PRODUCT_REGISTERS = 192
 # With up to 255 registers a thread, no more warps fit on a multiprocessor.
 _MOST_WARPS = 8
-_STEP_BYTES = 48
-_STEP_LIST_BYTES = 32 * _STEP_BYTES + 32
+_TILE_ALIGNMENT = 128
+# 32 steps, and a few words before and after a kernel's tiles.
+_STEP_LIST_BYTES = 32 * 48 + 2 * _TILE_ALIGNMENT
 _RESERVED_BYTES_PER_BLOCK = 1024
 
 
@@ -36,12 +37,17 @@ class DoesNotFit(ValueError):
 class PortableTiling(Tiling):
     family: ClassVar[str] = "sm80"
     itemsize: int
+    cache_itemsize: int
     warps: int
     # How many 16-row fragments of the held tile a warp owns.
     fragments: int
     # A step may take its queries in several passes, to spare registers.
     passes: int = 1
+    # Two warps may hold the same keys. Each makes one pass, and half of the features of the sums.
+    team: int = 1
     reads_keys_once: bool = False
+    # Asking for more shared memory than is used keeps further blocks off a multiprocessor.
+    least_shared_bytes: int = 0
 
     @property
     def threads(self) -> int:
@@ -49,32 +55,48 @@ class PortableTiling(Tiling):
 
     @property
     def held(self) -> int:
-        return 16 * self.warps * self.fragments
+        return 16 * self.warps // self.team * self.fragments
 
     @property
     def streamed(self) -> int:
         return self.rows if self.holds_keys else self.columns
 
     @property
+    def widens_tiles(self) -> bool:
+        """An fp8 cache is converted in registers, unless many warps would each convert all."""
+        return self.cache_itemsize < self.itemsize and self.held >= 64
+
+    @property
     def shared_bytes(self) -> int:
-        key_row, value_row = (dim * self.itemsize + 16 for dim in (self.key_dim, self.value_dim))
-        if self.makes == Makes.OUTPUT:
-            queries = self.held * key_row
-            value_row = self.value_dim // self.slices * self.itemsize + 16
-        else:
-            queries = self.rows * (key_row + value_row + ROW_TERM_BYTES)
-        keys = self.columns * (key_row + value_row)
+        used = self._forward_bytes if self.makes == Makes.OUTPUT else self._backward_bytes
+        return max(used + _STEP_LIST_BYTES, self.least_shared_bytes)
+
+    @property
+    def _backward_bytes(self) -> int:
+        width = self.key_dim + self.value_dim
+        terms = round_up(self.rows * ROW_TERM_BYTES, _TILE_ALIGNMENT)
+        queries = self.rows * width * self.itemsize + terms
+        keys = self.columns * width * self.itemsize
         held, streamed = (keys, queries) if self.holds_keys else (queries, keys)
         if self.makes == Makes.OPERAND:
             held, streamed = 0, queries + keys
         if self.is_fused:
-            held += 2 * self.columns * (self.rows * self.itemsize + 16) + 3 * _STEP_BYTES
-        return held + streamed * self.stream_stages + _STEP_LIST_BYTES
+            # The scores' cotangents, padded along either axis, and a team's weights.
+            padding = 16 * (self.columns if self.itemsize == 2 else self.rows)
+            held += self.team * self.rows * self.columns * self.itemsize + padding
+        return held + streamed * self.stream_stages
+
+    @property
+    def _forward_bytes(self) -> int:
+        keys = self.columns * (self.key_dim + self.value_dim // self.slices)
+        held = self.held * self.key_dim + (keys if self.widens_tiles else 0)
+        return held * self.itemsize + self.stream_stages * keys * self.cache_itemsize
 
     @property
     def registers(self) -> int:
         """A thread's sums and scores."""
-        key_sum, value_sum = self.key_dim // self.slices // 2, self.value_dim // self.slices // 2
+        shares = self.slices * self.team
+        key_sum, value_sum = self.key_dim // shares // 2, self.value_dim // shares // 2
         scores = self.streamed // self.passes // 2
         each = {
             Makes.OUTPUT: value_sum + scores,
@@ -95,6 +117,8 @@ class PortableTiling(Tiling):
     def constants(self) -> dict[str, Constant]:
         return super().constants() | {
             "kFragments": self.fragments,
+            "kTeamWarps": self.team,
+            "kWidensTiles": self.widens_tiles,
             "kRowsAtOnce": self.rows // self.passes,
             "kReadsKeysOnce": self.reads_keys_once,
         }
@@ -107,15 +131,16 @@ class PortablePlanner:
     itemsize: int
     # Heads cannot share a tile if each skips tiles of its own.
     may_pack: bool
+    has_fp8_cache: bool = False
 
     def forward(self) -> Tiling:
         if self.sizes.rows <= FEW_QUERIES:
-            return self._first_that_fits(self._decoding_tilings())
+            return self._evened(self._first_that_fits(self._decoding_tilings()))
         return self._cheapest(Makes.OUTPUT)
 
     def backward(self) -> list[Tiling]:
         together = sum(self.sizes.dims) // 2 + 48 <= _PRODUCT_REGISTERS
-        if together and self.itemsize == 2 and (fused := self._fused_tilings()):
+        if together and (fused := self._fused_tilings()):
             return [min(fused, key=self._cost)]
         parts = [Makes.KEYS | Makes.VALUES] if together else [Makes.VALUES, Makes.KEYS]
         return [self._cheapest(makes) for makes in (*parts, Makes.QUERIES)]
@@ -124,7 +149,7 @@ class PortablePlanner:
         return self._cheapest(Makes.OPERAND)
 
     def _tiling(
-        self, makes: Makes, warps: int, fragments: int, streamed: int, stages: int
+        self, makes: Makes, warps: int, fragments: int, streamed: int, stages: int, team: int = 1
     ) -> PortableTiling:
         key_dim, value_dim = self.sizes.dims
         slices = 1
@@ -136,8 +161,9 @@ class PortablePlanner:
             key_dim = round_up(key_dim, 16 * slices)
         elif makes == _EVERYTHING:
             # Each warp makes 16 rows of the queries' gradient, and a multiple of 16 columns.
-            key_dim = round_up(key_dim, 16 * max(1, 16 * warps // streamed))
-        held = 16 * warps * fragments
+            key_dim = round_up(key_dim, 16 * max(team, 16 * warps // streamed))
+            value_dim = round_up(value_dim, 16 * team)
+        held = 16 * warps // team * fragments
         rows, columns = (
             (streamed, held) if makes & (Makes.KEYS | Makes.VALUES) else (held, streamed)
         )
@@ -150,17 +176,22 @@ class PortablePlanner:
             stream_stages=stages,
             slices=slices,
             itemsize=self.itemsize,
+            cache_itemsize=1 if self.has_fp8_cache else self.itemsize,
             warps=warps,
             fragments=fragments,
+            team=team,
+            passes=team,
         )
 
     def _fused_tilings(self) -> list[PortableTiling]:
         """Fewer than 128 keys a block would not pay for the traffic of the queries' sums."""
-        shapes = itertools.product([(4, 2), (8, 1)], (64, 32), (1, 2))
+        shapes = itertools.product([(4, 2, 1), (8, 1, 1), (8, 2, 2)], (64, 32), (1, 2))
         tilings = (
-            dataclasses.replace(self._tiling(_EVERYTHING, *held, streamed, 2), passes=passes)
-            for held, streamed, passes in shapes
-            if streamed // passes >= 32
+            dataclasses.replace(
+                self._tiling(_EVERYTHING, warps, fragments, streamed, 2, team), passes=passes
+            )
+            for (warps, fragments, team), streamed, passes in shapes
+            if streamed // passes >= 32 and passes >= team
         )
         return [
             tiling
@@ -185,7 +216,15 @@ class PortablePlanner:
                     tiling, pack=pack, rows=tiling.held // pack, reads_keys_once=once
                 )
 
-    def _first_that_fits(self, tilings: Iterable[PortableTiling]) -> Tiling:
+    def _evened(self, tiling: PortableTiling) -> PortableTiling:
+        """Gives each of a multiprocessor's four schedulers as many warps, lest some blocks lag."""
+        blocks = tiling.resident_blocks(self.target) * tiling.warps // 4 * 4 // tiling.warps
+        if not blocks:
+            return tiling
+        too_much = (self.target.shared_bytes + _RESERVED_BYTES_PER_BLOCK) // (blocks + 1)
+        return dataclasses.replace(tiling, least_shared_bytes=too_much)
+
+    def _first_that_fits(self, tilings: Iterable[PortableTiling]) -> PortableTiling:
         for tiling in tilings:
             if tiling.shared_bytes <= self.target.shared_bytes:
                 return tiling
@@ -204,8 +243,12 @@ class PortablePlanner:
     def _cost(self, tiling: PortableTiling) -> float:
         """A rough time for each score."""
         # Each fragment reads all of the streamed tile unless it shares the loads, and each step
-        # has a barrier, and the held tile to read again.
+        # has a barrier, and the held tile to read again. A team exchanges its scores.
         work = 1 + 0.6 / tiling.fragments + 16 / tiling.streamed + 16 / tiling.held
-        warps = max(1, tiling.resident_blocks(self.target)) * tiling.warps
+        work += 0.2 * (tiling.team - 1)
+        blocks = max(1, tiling.resident_blocks(self.target))
+        # A block that is alone has nothing to fill its barriers with.
+        work *= 1.1 if blocks == 1 else 1
+        warps = blocks * tiling.warps
         idle = (_MOST_WARPS / warps) ** 0.6 * (1.25 if tiling.stream_stages == 1 else 1)
         return work * idle

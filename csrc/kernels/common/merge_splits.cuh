@@ -46,7 +46,7 @@ inline void run(const Params& p) {
   const float gain = call.scale * kLog2E;
 
   // Loads go out several at a time, as this kernel is all latency.
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = 8;
   Merged merged = Merged::nothing();
   for (int first = threadIdx.x / 32 * kAtOnce; first < p.splits; first += kWarps * kAtOnce) {
     Merged loaded[kAtOnce];

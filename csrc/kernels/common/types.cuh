@@ -67,7 +67,12 @@ struct Float32 : Native<float> {
 struct TensorFloat32 : Float32 {
   static float round(float x) {
     u32 rounded;
+#if JAX_FLASH_CAPABILITY >= 90
+    // One instruction, where the other takes three.
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#endif
     return reinterpret<float>(rounded);
   }
 };

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/output.cuh"
+#include "sm80/fp8_products.cuh"
 #include "sm80/inputs.cuh"
-#include "sm80/products.cuh"
 #include "sm80/stream.cuh"
 
 namespace jax_flash {
@@ -23,12 +23,26 @@ using Keys = KeyTiles<kValueSlice>;
 struct Shared {
   Tile<kQueryRows, kKeyDim> query;
   Stream<Keys> stream;
+  // Many warps convert an fp8 cache together, rather than each all of it in its registers.
+  Array<KeyTiles<kValueSlice, Element>, kWidensTiles> widened;
 };
 
-inline void advance(const Call& call, const Step& step, const Shared& shared, const Keys& keys,
+// The whole block calls this.
+inline const auto& ready_for_products(const Keys& keys, auto& widened) {
+  if constexpr (kWidensTiles) {
+    widened.items[0].key.widen(keys.key);
+    widened.items[0].value.widen(keys.value);
+    __syncthreads();
+    return widened[0];
+  } else {
+    return keys;
+  }
+}
+
+inline void advance(const Call& call, const Step& step, const Shared& shared, const auto& keys,
                     Softmax (&softmax)[kFragments], float (&output)[kFragments][kValueSlice / 2]) {
   float scores[kFragments][kTileColumns / 2];
-  Pair<Element> weights[kFragments][kTileColumns / 4];
+  Rounded<kTileColumns> weights;
   multiply_rows(scores, shared.query, keys.key);
   UNROLL
   for (int f = 0; f < kFragments; ++f) {
@@ -36,10 +50,12 @@ inline void advance(const Call& call, const Step& step, const Shared& shared, co
     tile.modify(scores[f]);
     if (step.flags & kPartial) tile.mask(scores[f]);
     float factors[2];
+    Pair<Element> pairs[kTileColumns / 4];
     const bool moved = softmax[f].update(
-        scores[f], weights[f], call.scale * kLog2E,
+        scores[f], pairs, call.scale * kLog2E,
         [&](int i, float weight) { return dropout_keeps(tile.at(i)) ? weight : 0; },
         [&](int half, float factor) { factors[half] = factor; });
+    weights.set(f, pairs);
     if (moved) scale_rows(output[f], factors);
   }
   accumulate(output, weights, keys.value, 0);
@@ -56,15 +72,18 @@ inline void run(const Params& p) {
     for (int f = 0; f < kFragments; ++f) softmax[f].reset();
     clear(output);
     p.in.load_queries(candidate(0), p.in.query, shared.query);
-    finish_held([&] { shared.query.convert<Element>(); });
     shared.stream.run(
         count, candidate,
         [&](const Step& step, Keys& keys) { keys.load(p.in, step, keys_in_reach(step), feature); },
-        [&](const Step& step, Keys& keys) { advance(call, step, shared, keys, softmax, output); });
+        [&](const Step& step, Keys& keys) {
+          advance(call, step, shared, ready_for_products(keys, shared.widened), softmax, output);
+        },
+        [&] { shared.query.convert(); });
 
     const Step item = candidate(0);
     UNROLL
     for (int f = 0; f < kFragments; ++f) {
+      if constexpr (Fp8<Cached> && !kWidensTiles) order_columns(output[f]);
       float factors[2];
       p.outputs.close_rows(call, item, first_row(f), softmax[f], factors);
       scale_rows(output[f], factors);

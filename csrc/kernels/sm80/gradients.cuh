@@ -37,14 +37,4 @@ inline void differentiate_step(const Call& call, Step step, const QueryTiles& qu
   }
 }
 
-template <int N>
-struct Rounded {
-  Pair<Element> pairs[kFragments][N / 2];
-
-  explicit Rounded(const float (&x)[kFragments][N]) {
-    UNROLL
-    for (int f = 0; f < kFragments; ++f) round_to_operand(x[f], pairs[f]);
-  }
-};
-
 }  // namespace jax_flash

@@ -117,16 +117,16 @@ struct QueryTiles {
   }
 
   void convert() {
-    query.convert<Element>();
-    out_cotangent.convert<Element>();
+    query.convert();
+    out_cotangent.convert();
   }
 };
 
 // A step's keys, and kValueColumns of their values.
-template <int kValueColumns>
+template <int kValueColumns, class Format = Cached>
 struct KeyTiles {
-  Tile<kTileColumns, kKeyDim> key;
-  Tile<kTileColumns, kValueColumns> value;
+  Tile<kTileColumns, kKeyDim, Format> key;
+  Tile<kTileColumns, kValueColumns, Format> value;
 
   void load(const Inputs& in, const Step& step, Range wanted, int feature = 0) {
     const KeyRows rows(in.call, step, wanted);
@@ -135,8 +135,8 @@ struct KeyTiles {
   }
 
   void convert() {
-    key.template convert<Cached>();
-    value.template convert<Cached>();
+    key.convert();
+    value.convert();
   }
 };
 

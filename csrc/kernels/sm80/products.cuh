@@ -46,8 +46,43 @@ inline void clear(float (&x)[F][N]) {
   for (int f = 0; f < F; ++f) clear(x[f]);
 }
 
-// The first of the held tile's rows in the warp's fragment f.
-inline u32 first_row(int f) { return (threadIdx.x / 32 * kFragments + f) * 16; }
+// The first of the held tile's rows in the warp's fragment f. A team of warps has the same rows.
+inline u32 first_row(int f) { return (threadIdx.x / 32 / kTeamWarps * kFragments + f) * 16; }
+
+// The left operand of a product with kDepth terms, as the instruction takes it.
+template <int kDepth>
+struct Rounded {
+  static constexpr int kProducts = kDepth / kProductDepth;
+  u32 words[kProducts][kFragments][4];
+
+  Rounded() = default;
+
+  explicit Rounded(const float (&x)[kFragments][kDepth / 2]) {
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      Pair<Element> pairs[kDepth / 4];
+      round_to_operand(x[f], pairs);
+      set(f, pairs);
+    }
+  }
+
+  void set(int f, const u32 (&pairs)[kDepth / 4]) {
+    UNROLL
+    for (int i = 0; i < kDepth / 4; ++i) words[i / 4][f][i % 4] = pairs[i];
+  }
+
+  // The instruction expects terms t and t + 4 where the fragment has 2t and 2t + 1. A sum does not
+  // mind, as long as the right operand is read in the same order.
+  void set(int f, const float2 (&pairs)[kDepth / 4]) {
+    UNROLL
+    for (int i = 0; i < kDepth / 2; ++i) {
+      const float2 pair = pairs[i / 4 * 2 + i % 2];
+      const float x = i % 4 < 2 ? pair.x : pair.y;
+      words[i / 4][f][i % 4] =
+          reinterpret<u32>(kIsSame<Element, TensorFloat32> ? TensorFloat32::round(x) : x);
+    }
+  }
+};
 
 // result = the warp's rows of left @ right.T
 template <int kLeftRows, int kRightRows, int kDepth>
@@ -55,19 +90,20 @@ inline void multiply_rows(float (&result)[kFragments][kRightRows / 2],
                           const Tile<kLeftRows, kDepth>& left,
                           const Tile<kRightRows, kDepth>& right) {
   constexpr int kHalf = kProductDepth / 2;
-  const auto* const my_left = &left.rows[first_row(0) + lane() % 16][lane() / 16 * kHalf];
-  const auto* const my_right = &right.rows[lane() % 8 + lane() / 16 * 8][lane() / 8 % 2 * kHalf];
+  const u32 lane = threadIdx.x % 32;
   clear(result);
   UNROLL
-  for (int depth = 0; depth < kDepth; depth += kProductDepth) {
+  for (u32 depth = 0; depth < kDepth; depth += kProductDepth) {
     u32 a[kFragments][4];
     UNROLL
     for (int f = 0; f < kFragments; ++f)
-      load_matrices<false>(a[f], my_left + 16 * f * left.kStride + depth);
+      load_matrices<false>(
+          a[f], left.at({first_row(0) + lane % 16, 16u * f}, {lane / 16 * kHalf, depth}));
     UNROLL
-    for (int row = 0; row < kRightRows; row += 16) {
+    for (u32 row = 0; row < kRightRows; row += 16) {
       u32 b[4];
-      load_matrices<false>(b, my_right + row * right.kStride + depth);
+      load_matrices<false>(
+          b, right.at({lane % 8 + lane / 16 * 8, row}, {lane / 8 % 2 * kHalf, depth}));
       UNROLL
       for (int f = 0; f < kFragments; ++f) {
         mma(Element{}, &result[f][row / 2], a[f], b[0], b[1]);
@@ -77,63 +113,37 @@ inline void multiply_rows(float (&result)[kFragments][kRightRows / 2],
   }
 }
 
-// sum += left @ right[:, first : first + 2 * N]
-template <int F, int N, int kDepth, int kColumns, class Packed>
-inline void accumulate(float (&sum)[F][N], const Packed (&left)[F][kDepth / 4],
-                       const Tile<kDepth, kColumns>& right, int first) {
+// sum += left @ right[depth : depth + kProductDepth, first : first + 2 * N]
+template <int F, int N, class Right>
+inline void accumulate_once(float (&sum)[F][N], const u32 (&left)[F][4], const Right& right,
+                            u32 depth, u32 first) {
   UNROLL
-  for (int depth = 0; depth < kDepth; depth += kProductDepth) {
-    u32 a[F][4];
-    UNROLL
-    for (int f = 0; f < F; ++f) {
+  for (u32 column = 0; column < 2 * N; column += 16) {
+    u32 b[4];
+    if constexpr (sizeof(Element::Bits) == 2) {
+      load_matrices<true>(
+          b, right.at({threadIdx.x % 16, depth}, {first + (threadIdx.x & 16) / 2, column}));
+    } else {
       UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (sizeof(Packed) == 4) {
-          a[f][i] = left[f][depth / 4 + i];
-        } else {
-          // The instruction expects terms t and t + 4 where the fragment has 2t and 2t + 1. A sum
-          // does not mind, as long as `right` is read in the same order.
-          const float2 pair = left[f][depth / 4 + i % 2];
-          const float x = i < 2 ? pair.x : pair.y;
-          a[f][i] = reinterpret<u32>(kIsSame<Element, TensorFloat32> ? TensorFloat32::round(x) : x);
-        }
-      }
+      for (int i = 0; i < 4; ++i)
+        b[i] = reinterpret<u32>(
+            *right.at({lane_column(), depth + i % 2}, {first + lane_row(), column + i / 2 * 8}));
     }
     UNROLL
-    for (int column = 0; column < 2 * N; column += 16) {
-      u32 b[4];
-      if constexpr (sizeof(Packed) == 4) {
-        load_matrices<true>(
-            b, &right.rows[lane() % 16][first + lane() / 16 * 8] + depth * right.kStride + column);
-      } else {
-        const auto* const mine =
-            reinterpret_cast<const u32*>(&right.rows[lane_column()][first + lane_row()]);
-        UNROLL
-        for (int i = 0; i < 4; ++i)
-          b[i] = mine[(depth + i % 2) * right.kStride + column + i / 2 * 8];
-      }
-      UNROLL
-      for (int f = 0; f < F; ++f) {
-        mma(Element{}, &sum[f][column / 2], a[f], b[0], b[1]);
-        mma(Element{}, &sum[f][column / 2 + 4], a[f], b[2], b[3]);
-      }
+    for (int f = 0; f < F; ++f) {
+      mma(Element{}, &sum[f][column / 2], left[f], b[0], b[1]);
+      mma(Element{}, &sum[f][column / 2 + 4], left[f], b[2], b[3]);
     }
   }
 }
 
-// result = left[:, row : row + 16 * F].T @ right[:, column : column + 2 * N], in 16 bits
-template <int F, int N, int kDepth, int kLeftColumns, class Right>
-inline void multiply_columns(float (&result)[F][N], const Tile<kDepth, kLeftColumns>& left, int row,
-                             const Right& right, int column) {
-  const auto* const mine = &left.rows[lane() % 8 + lane() / 16 * 8][row + lane() / 8 % 2 * 8];
-  clear(result);
+// sum += left @ right[:, first : first + 2 * N]
+template <int N, int kDepth, int kColumns>
+inline void accumulate(float (&sum)[kFragments][N], const Rounded<kDepth>& left,
+                       const Tile<kDepth, kColumns>& right, int first) {
   UNROLL
-  for (int depth = 0; depth < kDepth; depth += 16) {
-    u32 a[F][4];
-    UNROLL
-    for (int f = 0; f < F; ++f) load_matrices<true>(a[f], mine + depth * left.kStride + 16 * f);
-    accumulate(result, a, right.template rows_from<16>(depth), column);
-  }
+  for (int i = 0; i < left.kProducts; ++i)
+    accumulate_once(sum, left.words[i], right, i * kProductDepth, first);
 }
 
 }  // namespace jax_flash

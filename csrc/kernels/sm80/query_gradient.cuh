@@ -25,7 +25,6 @@ inline void run(const Params& p) {
     float sum[kFragments][kKeySlice / 2];
     clear(sum);
     shared.queries.load(p.in, candidate(0));
-    finish_held([&] { shared.queries.convert(); });
     shared.stream.run(
         count, candidate,
         [&](const Step& step, Keys& keys) { keys.load(p.in, step, keys_in_reach(step)); },
@@ -34,8 +33,9 @@ inline void run(const Params& p) {
           differentiate_step<false, kSlopeVaries>(call, step, shared.queries, 0, keys, weights,
                                                   cotangents,
                                                   [](const auto& at) { return score_slope(at); });
-          accumulate(sum, Rounded(cotangents).pairs, keys.key, feature);
-        });
+          accumulate(sum, Rounded<kTileColumns>(cotangents), keys.key, feature);
+        },
+        [&] { shared.queries.convert(); });
 
     const Step item = candidate(0);
     UNROLL

@@ -10,20 +10,13 @@ namespace jax_flash {
 template <class Shared>
 inline Shared& shared_memory() {
   static_assert(sizeof(Shared) <= kSharedBytes, "the plan underestimates shared memory");
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(128) char memory[];
   return *reinterpret_cast<Shared*>(memory);
 }
 
-// Finishes the tiles that the block holds throughout. Unless they need converting, they simply land
-// with the first step's.
-template <class Convert>
-inline void finish_held(Convert convert) {
-  if constexpr (kIsConverted<Element>) {
-    end_copies();
-    await_copies<0>();
-    convert();
-  }
-}
+struct Nothing {
+  void operator()(auto&&...) const {}
+};
 
 template <class Stage>
 struct Stream {
@@ -32,8 +25,17 @@ struct Stream {
   int count;
 
   // Calls `load(step, stage)`, and later `compute(step, stage)`, for each of the item's steps.
-  template <class Candidate, class Load, class Compute>
-  void run(int candidates, Candidate candidate, Load load, Compute compute) {
+  // The tiles that the block holds throughout land with the first, ready for `convert_held()`.
+  // `begin(step)` is called once all warps are done with the step before, ahead of any new loads.
+  template <class ConvertHeld = Nothing, class Begin = Nothing>
+  void run(int candidates, auto candidate, auto load, auto compute, ConvertHeld convert_held = {},
+           Begin begin = {}) {
+    bool is_first = true;
+    const auto convert = [&](Stage& stage) {
+      if (is_first) convert_held();
+      is_first = false;
+      stage.convert();
+    };
     NO_UNROLL
     for (int done = 0; done < candidates; done += 32) {
       __syncthreads();
@@ -45,7 +47,7 @@ struct Stream {
         if (lane() == 0) count = __popc(visited);
       }
       __syncthreads();
-      run_listed(uniform(count), load, compute);
+      run_listed(uniform(count), load, convert, begin, compute);
     }
     // An item with no steps must not end with its held tiles still on their way.
     end_copies();
@@ -53,8 +55,7 @@ struct Stream {
   }
 
  private:
-  template <class Load, class Compute>
-  void run_listed(int listed, Load load, Compute compute) {
+  void run_listed(int listed, auto load, auto convert, auto begin, auto compute) {
     constexpr int kAhead = kStreamStages - 1;
     const auto start = [&](int i) {
       if (i < listed) load(steps[i], stages[u32(i) % kStreamStages]);
@@ -70,9 +71,10 @@ struct Stream {
         start(i);
       }
       await_copies<kAhead ? kAhead - 1 : 0>();
-      stage.convert();
+      convert(stage);
       // This also tells that all are done with the previous step, whose stage is filled next.
       __syncthreads();
+      begin(steps[i]);
       if constexpr (kAhead > 0) start(i + kAhead);
       compute(steps[i], stage);
     }
