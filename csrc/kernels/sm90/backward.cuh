@@ -16,8 +16,9 @@ namespace jax_flash {
 
 struct Backward {
   static constexpr int kLeader = 0, kFollower = 1;
-  // With 128 rows, the scores' long instructions hide that, and no register is to spare.
-  static constexpr bool kFindsFarAhead = kTileRows == 64;
+  // A warp can be only four instructions ahead of the tensor cores, so it does slow things after
+  // issuing long ones. Those are the sums' with 64 rows, and the scores' with 128.
+  static constexpr bool kSumsAreLong = kTileRows == 64;
   using CotangentsWritten = Handshake<1>;
   using CotangentsRead = Handshake<3>;
   using Rounded = u32[kTileRows / 4];
@@ -55,11 +56,10 @@ struct Backward {
   void await_queries(u32 step) {
     shared.query_pipeline.wait(step);
     flags = shared.steps.flags(step);
-    if constexpr (kFindsFarAhead) far = shared.tile(p.in.call, step, warp).is_any_far();
+    if constexpr (kSumsAreLong) far = shared.tile(p.in.call, step, warp).is_any_far();
   }
 
-  // Takes one step, and returns its flags. A warp may be only four instructions ahead of the
-  // tensor cores, so each slow part follows the issue of a product whose instructions are long.
+  // Takes one step, and returns its flags.
   int advance(int earlier_flags) {
     const int taken = flags;
     QueryTiles& queries = shared.queries[n];
@@ -69,10 +69,11 @@ struct Backward {
       accumulate(value_sum, weights, queries.out_cotangent(), taken & kFirst);
     };
     const auto add_keys = [&] { accumulate(key_sum, cotangents, queries.query(), taken & kFirst); };
-    const auto finish = [&] {
+    const auto look_ahead = [&] {
       if (!(taken & kLast)) await_queries(n + 1);
-      await_products<0>(value_sum, key_sum, weights, cotangents);
     };
+    const auto await_sums = [&] { await_products<0>(value_sum, key_sum, weights, cotangents); };
+
     if (warpgroup == kFollower) {
       Share<kFollower> share;
       write_cotangents<kFollower>(cotangents);
@@ -80,27 +81,32 @@ struct Backward {
       announce_cotangents<kFollower>();
       multiply_share<kFollower>(share);
       add_keys();
-      await_products<1>(share);
+      if constexpr (kSumsAreLong) look_ahead();
+      await_share<kFollower, 1>(share, taken);
       put_share<kFollower>(share, n, taken);
       send_parcel();
-      finish();
+      if constexpr (!kSumsAreLong) look_ahead();
+      await_sums();
     } else if (taken & kFirst) {
       write_cotangents<kLeader>(cotangents);
       add_values();
       announce_cotangents<kLeader>();
       add_keys();
-      finish();
+      look_ahead();
+      await_sums();
     } else {
       Share<kLeader> share;
       multiply_share<kLeader>(share);
       add_values();
-      await_products<1>(share);
-      put_share<kLeader>(share, n - 1, earlier_flags);
+      await_share<kLeader, 1>(share, earlier_flags);
+      if constexpr (!kSumsAreLong) put_share<kLeader>(share, n - 1, earlier_flags);
       write_cotangents<kLeader>(cotangents);
       add_keys();
+      if constexpr (kSumsAreLong) put_share<kLeader>(share, n - 1, earlier_flags);
       announce_cotangents<kLeader>();
       shared.outbox.announce(parcel++);  // the same fence serves
-      finish();
+      look_ahead();
+      await_sums();
     }
     shared.query_pipeline.release(n++);
     return taken;
@@ -112,7 +118,7 @@ struct Backward {
     multiply_rows(scores, shared.keys[item], 64 * warpgroup, queries.query());
     multiply_rows(cotangents, shared.values, 64 * warpgroup, queries.out_cotangent());
     const auto tile = shared.tile(p.in.call, n, warp);
-    if constexpr (!kFindsFarAhead) far = tile.is_any_far();
+    if constexpr (!kSumsAreLong) far = tile.is_any_far();
     shared.operand_pipeline.wait(n);
     await_products<1>(scores);
     tile.differentiate<kSlopeVaries>(
@@ -147,10 +153,15 @@ struct Backward {
                      shared.keys[item], kSplitsRows ? 0 : kWarpgroup);
   }
 
-  template <int kWarpgroup>
-  void put_share(Share<kWarpgroup>& share, u32 step, int step_flags) {
+  template <int kWarpgroup, int kPending>
+  void await_share(Share<kWarpgroup>& share, int step_flags) {
+    await_products<kPending>(share);
     CotangentsRead::announce(kWarpgroup);
     if (step_flags & kLast) shared.key_pipeline.release(item);
+  }
+
+  template <int kWarpgroup>
+  void put_share(Share<kWarpgroup>& share, u32 step, int step_flags) {
     shared.outbox.put_share(parcel, shared.parcels[parcel], 4 * kWarpgroup + warp % 4u, step_flags,
                             share, final_factor(p.in.call, shared.steps[step]));
   }
@@ -164,7 +175,7 @@ struct Backward {
     if (warpgroup == kLeader) {
       Share<kLeader> share;
       multiply_share<kLeader>(share);
-      await_products<0>(share);
+      await_share<kLeader, 0>(share, last_flags);
       put_share<kLeader>(share, n - 1, last_flags);
       send_parcel();
     }

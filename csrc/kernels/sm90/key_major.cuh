@@ -66,8 +66,6 @@ inline void load(const Inputs& in, Shared& shared) {
   for (u32 n = 0, item = 0; steps.has(n); ++n) {
     const int flags = steps.flags(n);
     if (!kMakesQueries && flags & kFirst) in.prefetch_keys(steps[n]);
-    // The first visit to these queries finds them outside L2.
-    if (kMakesQueries && !(flags >> kRankShift)) in.prefetch_queries(steps[n]);
     Barrier& filled = shared.query_pipeline.acquire(n);
     steps.taken.arrive_as_warp();
     in.load_queries(loader, filled, steps[n], shared.queries[n], shared.terms[n]);
