@@ -70,6 +70,16 @@ def test_decoding_leaves_the_gpu_busy_to_the_end(examples):
     assert items >= 0.85 * slots * ceil_div(items, slots)
 
 
+@pytest.mark.parametrize("reach", Reach)
+def test_partial_sums_of_the_keys_stay_small(reach):
+    for sizes in random_sizes(256):
+        tiling = HopperPlanner(H100, sizes, (), reach).backward()[0]
+        parts = schedule.parts(H100, sizes, tiling, reach)
+        count = parts.of_heads * parts.of_rows
+        floats = count * sizes.examples * sizes.key_heads * sizes.columns * sum(sizes.dims)
+        assert count == 1 or 4 * floats < 200e6
+
+
 def test_parts_cover_every_row_and_none_is_empty():
     for sizes in random_sizes(128):
         (tiling,) = HopperPlanner(H100, sizes, (), Reach.ALL).backward()

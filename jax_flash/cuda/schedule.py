@@ -15,6 +15,8 @@ _L2_BYTES = 28 << 20
 # What an item of keys costs besides its steps, counted in queries: mostly its sums' way to memory.
 _ROWS_PER_WHOLE_ITEM, _ROWS_PER_PART = 96, 384
 _TYPICAL_WINDOW = 1024
+# Bounds the memory that partial sums take.
+_MOST_WAVES_OF_PARTS = 10
 # The least that is worth a split of its own, and the most that one takes if lengths are uneven.
 _FEWEST_KEYS, _MOST_RAGGED_KEYS = 128, 1024
 
@@ -53,8 +55,10 @@ def parts(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach) -> Parts:
     heads = [count for count in range(1, sizes.group + 1) if sizes.group % count == 0]
     lengths = {ceil_div(row_tiles, count) for count in range(1, room + 1)}
     choices = (Parts(x, ceil_div(row_tiles, each), each) for x in heads for each in sorted(lengths))
+    most = max(1, _MOST_WAVES_OF_PARTS * room // whole_items)
+    affordable = (parts for parts in choices if parts.of_heads * parts.of_rows <= most)
     # Of equals, the one that cuts rows least.
-    return min(choices, key=lambda parts: (duration(parts), parts.of_rows))
+    return min(affordable, key=lambda parts: (duration(parts), parts.of_rows))
 
 
 class Splits(NamedTuple):
