@@ -33,4 +33,7 @@ def test_eight_threads_trace_compile_and_run_at_once(backend):
         for (first, *repeats), right in zip(pool.map(work, calls), expected, strict=True):
             assert_close(first, right)
             for results in repeats:
-                assert_same_bits(results, first)
+                assert_close(results, right)
+                # A GPU sums a table's gradient with atomics.
+                ordered = [name for name in first if name != "dtable" or backend == "xla"]
+                assert_same_bits(*({name: x[name] for name in ordered} for x in (results, first)))
