@@ -37,8 +37,13 @@ struct Barrier {
     if constexpr (kArrivingLanes > 1) ptx::mbarrier_arrive(&state, kArrivingLanes - 1);
   }
 
-  void arrive() {
-    make_up_for_lanes();
+  // The whole warp calls this, and then its elected lane arrives with `lanes_came`.
+  void bring_other_lanes() {
+    if (kArrivingLanes > 1 && !is_elected()) ptx::mbarrier_arrive(&state);
+  }
+
+  void arrive(bool lanes_came = false) {
+    if (!lanes_came) make_up_for_lanes();
     ptx::mbarrier_arrive(&state);
   }
 
@@ -58,8 +63,8 @@ struct Barrier {
   }
 
   // The phase also waits for this many bytes of asynchronous copies.
-  void arrive_expecting(u32 bytes) {
-    make_up_for_lanes();
+  void arrive_expecting(u32 bytes, bool lanes_came = false) {
+    if (!lanes_came) make_up_for_lanes();
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state,
                                    bytes);
   }

@@ -37,7 +37,7 @@ struct Shared {
   Stages<TileTerms, kStreamStages> terms;
   StepQueue steps;
   Pipeline<kHeldStages> key_pipeline;
-  Pipeline<1> value_pipeline;
+  Pipeline<1> value_pipeline, factor_pipeline;
   Pipeline<kStreamStages> query_pipeline;
   OperandPipeline operand_pipeline;
   Outbox outbox;
@@ -47,6 +47,7 @@ struct Shared {
     steps.init();
     key_pipeline.init(1, kTileColumns / 16);
     value_pipeline.init(1, kTileColumns / 16);
+    if constexpr (!kMakesQueries) factor_pipeline.init(4, 4);
     query_pipeline.init();
     operand_pipeline.init();
     outbox.init();

@@ -81,6 +81,7 @@ struct Outbox {
     const int flags = uniform(step.flags);
     const Turn turn = to.turn(call, step);
     float* const sum = to.sums + to.tile(call, step) * (kShareBytes / sizeof(float));
+    loaded[number].bring_other_lanes();
     if (is_elected()) {
       if (turn.rank > 0) {
         turn.await();
@@ -88,7 +89,7 @@ struct Outbox {
       }
       if (starts_from_sum(flags)) {
         await_room(number);
-        loaded[number].arrive_expecting(kShareBytes);
+        loaded[number].arrive_expecting(kShareBytes, true);
         load_bytes(parcel.share, sum, kShareBytes, loaded[number]);
       } else {
         load_nothing(number);
@@ -112,6 +113,7 @@ struct Outbox {
 
   template <class Tile>
   void send_tile(u32 number, const Tile& tile, const Step& step, const TensorMap& map) {
+    loaded[number].bring_other_lanes();
     if (is_elected()) {
       load_nothing(number);
       filled.wait(number);
@@ -153,7 +155,7 @@ struct Outbox {
 
   // PTX asks that someone wait for each phase of a barrier.
   void load_nothing(u32 number) {
-    loaded[number].arrive();
+    loaded[number].arrive(true);
     loaded.wait(number);
   }
 

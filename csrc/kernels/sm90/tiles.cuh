@@ -135,8 +135,9 @@ struct Loader {
     }
     const bool dirty = kMayHoldPadding && __any_sync(kAllLanes, padded);
     Barrier& barrier = dirty ? landed : filled;
+    barrier.bring_other_lanes();
     if (is_elected()) {
-      barrier.arrive_expecting(bytes);
+      barrier.arrive_expecting(bytes, true);
       issue(barrier);
     }
     if (dirty) {

@@ -10,7 +10,6 @@
 namespace jax_flash {
 
 struct WideBackward {
-  static constexpr int kFactorsWritten = 1, kFactorsRead = 2;  // named barriers
   static constexpr int kCount = kTileRows / 2;
 
   const Params& p;
@@ -33,18 +32,17 @@ struct WideBackward {
           tile().factorize(scores, factors, flags & kPartial, far);
           shared.operand_pipeline.release(n);
           round_to_operand(scores, weights);
-          sync_named(kFactorsRead, 256);
+          Barrier& written = shared.factor_pipeline.acquire(n);
           UNROLL
           for (int i = 0; i < kCount; i += 4)
             exchanged(i) = {factors[i], factors[i + 1], factors[i + 2], factors[i + 3]};
-          arrive_named(kFactorsWritten, 256);
+          written.arrive_as_warp();
           accumulate(sum, weights, shared.queries[n].out_cotangent(), flags & kFirst);
           await_products<0>(sum, weights);
         });
   }
 
   void sum_for_keys() {
-    arrive_named(kFactorsRead, 256);
     run<kKeyDim>(
         shared.value_pipeline, p.key_gradient,
         [&](const Step& step) { return final_factor(p.in.call, step); },
@@ -57,14 +55,14 @@ struct WideBackward {
           if (flags & kLast) shared.value_pipeline.release(item);
           tile().center(cotangents);
           shared.operand_pipeline.release(n);
-          sync_named(kFactorsWritten, 256);
+          shared.factor_pipeline.wait(n);
           UNROLL
           for (int i = 0; i < kCount; i += 4) {
             const float4 factors = exchanged(i);
             cotangents[i] *= factors.x, cotangents[i + 1] *= factors.y;
             cotangents[i + 2] *= factors.z, cotangents[i + 3] *= factors.w;
           }
-          arrive_named(kFactorsRead, 256);
+          shared.factor_pipeline.release(n);
           round_to_operand(cotangents, rounded);
           accumulate(sum, rounded, shared.queries[n].query(), flags & kFirst);
           if (kGradientOperand >= 0 && flags & kVisited)
