@@ -37,6 +37,7 @@ def finish(
     out = apply_epilogue(problem, inputs, exact)
     if (limit := saturation_limit(problem.out_dtype)) is not None:
         out = jnp.clip(out, -limit, limit)
+    out = out.astype(problem.out_dtype)
     rounded = remainder = None
     if for_backward and keeps_rounded(problem, dtype):
         rounded = exact.astype(dtype)
@@ -44,7 +45,9 @@ def finish(
         # XLA may drop a cast to 16 bits and back, but never this.
         nearest = lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
         remainder = (exact - nearest).astype(dtype)
-    return Outputs(out.astype(problem.out_dtype), row_max, row_sum, rounded, remainder)
+        # Nor may it drop the casts that the remainder makes up for.
+        out, rounded = lax.optimization_barrier((out, rounded))
+    return Outputs(out, row_max, row_sum, rounded, remainder)
 
 
 def unrounded(saved: Saved) -> Array:
