@@ -133,7 +133,7 @@ class EpilogueBackward(Operation):
     def results(self, arguments: tuple[Inputs, Saved, jax.Array]) -> PyTree:
         inputs, saved, _ = arguments
         operands = tuple(_like(Layout.QUERY, inputs.output_operands[i]) for i in self.wanted)
-        row_term = _by_row(inputs) if saved.rounded.dtype == jnp.bfloat16 else None
+        row_term = _by_row(inputs) if self._makes_row_term(saved) else None
         return Cotangents(_like(Layout.QUERY, saved.rounded), None, row_term), operands
 
     def run(self, executor: Executor, arguments: tuple[Inputs, Saved, jax.Array]) -> PyTree:
@@ -148,11 +148,15 @@ class EpilogueBackward(Operation):
         if problem.epilogue is not None:
             cotangent, gradients = pull_back(problem.epilogue, grid, exact, cotangent, self.wanted)
         row_term = None
-        if saved.rounded.dtype == jnp.bfloat16:
-            # Its factors are at hand here. XLA may skip a cast's rounding but never this one, which
-            # would not suit float16, since it has no subnormal numbers.
+        if self._makes_row_term(saved):
+            # Its factors are at hand here. XLA may skip a cast's rounding but never this one.
             rounded = lax.reduce_precision(cotangent, exponent_bits=8, mantissa_bits=7)
             row_term = lax.stop_gradient(rounded * exact).sum(-1).mT
         return Cotangents(cotangent.astype(saved.rounded.dtype), None, row_term), tuple(
             gradients[i].astype(inputs.output_operands[i].dtype) for i in self.wanted
         )
+
+    @staticmethod
+    def _makes_row_term(saved: Saved) -> bool:
+        """Not in float16, whose subnormal numbers `reduce_precision` does not round to."""
+        return bool(saved.rounded.dtype == jnp.bfloat16)

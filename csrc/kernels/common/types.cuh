@@ -23,6 +23,14 @@ inline int lane() { return threadIdx.x % 32; }
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Tells L2 to evict what a copy touches before anything else. Other copies must take no policy:
+// with `evict_normal`, TMA's are up to a third slower.
+inline u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // The shuffle tells the compiler that the whole warp has one value, fit for a uniform register.
 inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 

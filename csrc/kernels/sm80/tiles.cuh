@@ -10,8 +10,7 @@ namespace jax_flash {
 template <bool kIsReadOnce = false>
 inline void copy_piece(void* to, const void* from, bool exists) {
   if constexpr (kIsReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    const u64 policy = evict_first();
     // Before 13.4, ptxas makes an illegal instruction of a hinted copy if it can split a uniform
     // part off the address. It does not know that `threadIdx.y` is zero, and cannot split this.
     const u32 address = shared_address(to) ^ threadIdx.y;

@@ -10,14 +10,6 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-// Tells L2 to evict what a copy touches before anything else. Other copies must take no policy:
-// with `evict_normal` they are up to a third slower.
-inline u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // Laid out as `swizzled` says. What lies outside the source array arrives as zeros.
 template <int kRows, int kColumns, class Bits = Element::Bits>
 struct alignas(1024) Tile {
