@@ -51,9 +51,9 @@ TOOLS = {
 # The sweep's first, and those that add the tilings of the commonest calls.
 VARIANTS = [*range(16), 17, 20, 27, 30]
 SEEDS, WILD_RUNS = 2, 2
-# Each training variant also runs these sizes on so few multiprocessors that blocks take several
-# items, and reuse every buffer.
-CROWDED_SIZES, FEW_MULTIPROCESSORS = (2, 151, 269, 2, 1), 2
+# Each training variant also runs one of these sizes on so few multiprocessors that blocks take
+# several items, and reuse every buffer. The backward pass reverses some heads of the second.
+CROWDED_SIZES, FEW_MULTIPROCESSORS = [(2, 151, 269, 2, 1), (3, 151, 269, 2, 2)], 2
 
 XLA_LOG = re.compile(r"E\d{4} |=== Source Location|external/xla")
 # A clean run means little unless the same set-up finds faults.
@@ -114,7 +114,7 @@ def with_every_buffer(function):
 
 def lower(variant, seed):
     is_crowded = variant.use == "training" and seed == 1
-    call = variant.draw(seed, CROWDED_SIZES if is_crowded else None)
+    call = variant.draw(seed, CROWDED_SIZES[variant.number // 2 % 2] if is_crowded else None)
     if variant.use == "pages":
         function, arguments = stage_paged("cuda", call)
     else:

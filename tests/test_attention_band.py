@@ -5,7 +5,7 @@ import pytest
 from harness import assert_close, assert_same_bits, check, expect, float32, random_call, run
 from harness.calls import check_each, run_each
 from harness.masks import real_tokens
-from harness.options import INT_MAX, INT_MIN, band, filled, gpu, ramp
+from harness.options import INT_MAX, INT_MIN, band, filled, gpu, prefix_lm, ramp
 
 HEAD_DIMS = [64, gpu(128), gpu(256)]
 
@@ -57,6 +57,20 @@ def test_many_examples_of_which_most_see_little(backend, H):
     B = 48
     options = band(draw(-200, 200, B), 90, 5, draw(-60, 260, B), draw(-60, 260, B), B=B)
     check(backend, random_call(B, 200, 210, N=2, K=1, H=H, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("H", [64, 128])
+@pytest.mark.parametrize("name", ["causal", "offsets and lengths", "prefix"])
+def test_enough_heads_that_the_backward_pass_reverses_most(backend, name, H):
+    draw, B = np.random.default_rng(H).integers, 13
+    ragged = band(draw(-300, 300, B), queries=draw(0, 700, B), keys=draw(0, 700, B), B=B)
+    options = {
+        "causal": {"is_causal": True},
+        "offsets and lengths": ragged | {"local_window_size": None, "is_causal": True},
+        "prefix": {"mask_mod": prefix_lm(draw(0, 600, B))},
+    }
+    check(backend, random_call(B, 530, N=9, H=H, **options[name]))
 
 
 @pytest.mark.parametrize(

@@ -76,18 +76,19 @@ def occupying(multiprocessors):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("H", "options"),
+    ("N", "K", "H", "options"),
     [
-        (64, {}),
-        (128, {"is_causal": True}),
-        (128, {"is_causal": True, "segment_ids": documents([700, 1, 2299], [3000])}),
-        (64, band([0, 200], 500, 100, [3000, 2500], [2222, 3000]) | dropout()),
+        (6, 3, 64, {}),
+        (6, 3, 128, {"is_causal": True}),
+        (12, 12, 128, {"is_causal": True}),
+        (6, 3, 128, {"is_causal": True, "segment_ids": documents([700, 1, 2299], [3000])}),
+        (6, 3, 64, band([0, 200], 500, 100, [3000, 2500], [2222, 3000]) | dropout()),
     ],
-    ids=["dense", "causal", "documents", "window"],
+    ids=["dense", "causal", "reversed", "documents", "window"],
 )
-def test_backward_finishes_on_whatever_multiprocessors_are_free(backend, family, H, options):
+def test_backward_finishes_on_whatever_multiprocessors_are_free(backend, family, N, K, H, options):
     function, arguments = stage(
-        attention_on(backend), device_call(2, 3000, 3000, 6, 3, H, **options)
+        attention_on(backend), device_call(2, 3000, 3000, N, K, H, **options)
     )
     function, arguments = jax.jit(function), jax.device_put(arguments)
     # Loading a kernel or growing JAX's pool would wait for the whole GPU, so those come first.
@@ -105,6 +106,7 @@ def mixed_calls():
     window = band([0, 200], 500, 100, [1500, 1250], [1111, 1700]) | dropout()
     ids = documents([700, 1, 799], [1500])
     yield "default", device_call(4, 1024, 1024, 8, 8, 64)
+    yield "default", device_call(8, 1024, 1024, 8, 8, 128, is_causal=True)
     yield "default", device_call(1, 4099, 4099, 4, 1, 128, is_causal=True)
     yield "default", device_call(2, 1500, 1700, 6, 3, 64, **window)
     yield "default", device_call(2, 1500, 1500, 4, 2, 128, is_causal=True, segment_ids=ids)

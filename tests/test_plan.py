@@ -89,6 +89,17 @@ def test_parts_cover_every_row_and_none_is_empty():
         assert (parts.of_rows - 1) * parts.row_tiles < row_tiles <= parts.of_rows * parts.row_tiles
 
 
+@pytest.mark.parametrize("reach", Reach)
+def test_the_backward_order_ends_in_whole_sections(reach):
+    for sizes in random_sizes(128):
+        (tiling,) = HopperPlanner(H100, sizes, (), reach).backward()
+        parts = schedule.parts(H100, sizes, tiling, reach)
+        order = schedule.backward_order(H100, sizes, tiling, reach, parts)
+        assert 0 <= order.early_units <= order.units
+        assert min(order.early_section, order.late_section) >= 1
+        assert (order.units - order.early_units) % order.late_section == 0
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [

@@ -14,7 +14,6 @@ from jax_flash.cuda.device import target
 from jax_flash.cuda.kernel_call import (
     BackwardInputs,
     KernelCall,
-    Order,
     call_params,
     int_params,
     launch_header,
@@ -162,8 +161,6 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
         table = layout.score_operands[site[0].detail].array
         results[Makes.OPERAND] = Result(table.shape, table.dtype, zeroed=True)
 
-    units = sizes.examples * sizes.key_heads * count
-    section = schedule.backward_section(target(), sizes, tiling, reach)
     params: dict[str, Any] = {
         "parts": int_params(parts),
         "key_gradient": key_gradient(Makes.KEYS),
@@ -184,7 +181,8 @@ def _sum_over_queries(call: KernelCall, prepared: _Prepared) -> dict[Makes, Arra
             "value": tensor_map(sent.get(Makes.VALUES), (1, tiling.columns, 1)),
         }
     name = "wide_backward" if call.is_hopper and not tiling.is_fused else "backward"
-    arrays = call.launch(name, Order(units, call.column_tiles, section), params, None, ticket)
+    order = schedule.backward_order(target(), sizes, tiling, reach, parts)
+    arrays = call.launch(name, order, params, None, ticket)
     return {
         made: arrays[result]
         if count == 1 or made not in features

@@ -15,6 +15,7 @@ from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
 from jax_flash.cuda.launch import Result, TensorMap, launch
 from jax_flash.cuda.layout import ceil_div, sequence_params
+from jax_flash.cuda.schedule import Order
 from jax_flash.cuda.source import kernel_source
 from jax_flash.cuda.tiling import Constant, Tiles, Tiling
 from jax_flash.cuda.variant import Variant
@@ -67,20 +68,6 @@ def int_params(numbers: NamedTuple) -> dict[str, Any]:
     return {name: np.int32(value) for name, value in numbers._asdict().items()}
 
 
-class Order(NamedTuple):
-    """The sizes of the kernels' `ItemOrder`."""
-
-    units: int
-    tiles: int
-    section: int
-
-    def params(self) -> dict[str, Any]:
-        sections = max(1, self.units // self.section)
-        section, larger = divmod(self.units, sections)
-        evened = int_params(self._replace(section=section))
-        return evened | {"smaller_units": np.int32((sections - larger) * section)}
-
-
 @dataclasses.dataclass(frozen=True)
 class BackwardInputs:
     out_cotangent: Array
@@ -126,7 +113,7 @@ class KernelCall:
             f"{self.tiling.family}/{name}",
             self.variant,
             self.tiling,
-            {"in": self._inputs(), "order": {"ticket": ticket, **order.params()}, **params},
+            {"in": self._inputs(), "order": {"ticket": ticket, **int_params(order)}, **params},
             constants,
             blocks=blocks,
             threads=self.tiling.threads,
@@ -138,9 +125,9 @@ class KernelCall:
         sizes, tiling = self.variant.layout.sizes, self.tiling
         units = sizes.examples * splits * sizes.heads // tiling.pack
         if self.variant.problem.band.upper is None and not self.variant.needs_tile_map:
-            return Order(units, self.row_tiles, section=1)
+            return Order.in_sections(units, self.row_tiles, 1)
         section = schedule.section(target(), tiling, self.row_tiles, least=sizes.group)
-        return Order(units, self.row_tiles, section)
+        return Order.in_sections(units, self.row_tiles, section)
 
     def _inputs(self) -> dict[str, Any]:
         layout, tiling, backward = self.variant.layout, self.tiling, self.backward

@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_flash.cuda import schedule
 from jax_flash.cuda.device import target
-from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall, Order
+from jax_flash.cuda.kernel_call import BackwardInputs, KernelCall
 from jax_flash.cuda.launch import Result
 from jax_flash.cuda.layout import Batch, ceil_div, round_up
 from jax_flash.cuda.plan import planner
@@ -100,7 +100,7 @@ def _gradient_at(variant: Variant, site: Expr, inputs: BackwardInputs, like: Arr
     call = dataclasses.replace(call, variant=variant.with_problem(problem))
     gradient = call.launch(
         "operand_gradient",
-        Order(runs * kept.slabs, kept.tiles, section=1),
+        schedule.Order.in_sections(runs * kept.slabs, kept.tiles, 1),
         {
             "sums": {
                 "kept": kept.params(layout.batch),

@@ -16,7 +16,11 @@ def planner(variant: Variant) -> sm90_plan.HopperPlanner | sm80_plan.PortablePla
     problem, layout = variant.problem, variant.layout
     if _suits_hopper(variant):
         return sm90_plan.HopperPlanner(
-            target(), layout.sizes, variant.footprints, Reach.of(problem)
+            target(),
+            layout.sizes,
+            variant.footprints,
+            Reach.of(problem),
+            has_plain_scores=problem.score is None and problem.dropout is None,
         )
     _, tile_map_heads = variant.tile_map_extent()
     itemsize = layout.query.dtype.itemsize

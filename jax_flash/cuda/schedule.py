@@ -15,6 +15,8 @@ _L2_BYTES = 28 << 20
 # What an item of keys costs besides its steps, counted in queries: mostly its sums' way to memory.
 _ROWS_PER_WHOLE_ITEM, _ROWS_PER_PART = 96, 384
 _TYPICAL_WINDOW = 1024
+# How much later than its neighbour an item should start, so that it need not wait for its turns.
+_STEPS_APART = 3
 # Bounds the memory that partial sums take.
 _MOST_WAVES_OF_PARTS = 10
 # The least that is worth a split of its own, and the most that one takes if lengths are uneven.
@@ -96,31 +98,66 @@ def _decoding_waves(items: int, room: int) -> float:
     return full + max((rest + 1) / room, 0.75)
 
 
+class Order(NamedTuple):
+    """The kernels' `ItemOrder`."""
+
+    units: int
+    tiles: int
+    early_units: int
+    early_section: int
+    late_section: int
+    reverses_early: bool = False
+
+    @classmethod
+    def in_sections(cls, units: int, tiles: int, section: int) -> Order:
+        """The late sections have one unit more, so that none is left short."""
+        sections = max(1, units // section)
+        size, larger = divmod(units, sections)
+        return cls(units, tiles, (sections - larger) * size, size, size + 1)
+
+
 def section(target: Target, tiling: Tiling, tiles: int, least: int) -> int:
     """How many units run interleaved: two items a block, so that short ones can fill the tail."""
     return max(least, ceil_div(2 * slots(target, tiling), tiles))
 
 
-def backward_section(target: Target, sizes: Sizes, tiling: Tiling, reach: Reach) -> int:
+def backward_order(
+    target: Target, sizes: Sizes, tiling: Tiling, reach: Reach, parts: Parts
+) -> Order:
     """A block waits less for its turn at the queries' gradient if the one before it started long
     ago, but what that one left behind should still be in L2."""
+    units = sizes.examples * sizes.key_heads * parts.of_heads * parts.of_rows
     tiles = ceil_div(sizes.columns, tiling.columns)
     if not tiling.is_fused:
-        return section(target, tiling, tiles, least=1)
+        return Order.in_sections(units, tiles, section(target, tiling, tiles, least=1))
     step_bytes = 2 * tiling.rows * (tiling.key_dim + tiling.value_dim) + 4 * tiling.share_floats
     steps = sizes.group * sizes.rows / tiling.rows
     units_in_l2 = int(_L2_BYTES / (steps * step_bytes))
+    size = _fused_section(target, tiling, reach, tiles, steps, units_in_l2)
+    if tiling.family != "sm90" or sizes.group > 1 or reach not in (Reach.CAUSAL, Reach.MASKED):
+        return Order.in_sections(units, tiles, size)
+    # Reversed items need little slack if they start on a diagonal; see `RowWalk`. With several
+    # heads they would drift too far apart. The last section is not reversed, so that it ends short.
+    is_triangle = reach == Reach.CAUSAL and sizes.columns <= sizes.rows
+    slack = tiling.rows // 64 if is_triangle else _STEPS_APART
+    early = max(1, int(slack * target.multiprocessors / steps))
+    late = min(units, size, section(target, tiling, tiles, least=1) * tiling.rows // 64)
+    return Order(units, tiles, units - late, early, late, reverses_early=True)
+
+
+def _fused_section(
+    target: Target, tiling: Tiling, reach: Reach, tiles: int, steps: float, units_in_l2: int
+) -> int:
     if isinstance(tiling, PortableTiling):
         # These pass a turn on a step late, and need half the bandwidth.
         causal = reach != Reach.ALL
         least = min(max(units_in_l2 * (1 + causal), 8), 32) * (6 if causal else 2)
         return section(target, tiling, tiles, least)
     if reach == Reach.ALL:
-        # Neighbours then start three steps apart.
-        return max(2, int(3 * target.multiprocessors / steps))
+        return max(2, int(_STEPS_APART * target.multiprocessors / steps))
     # Items of uneven lengths start less regularly. This lies between the slack that they need and
     # what L2 can hold. Local masks have far fewer steps than counted.
-    least = {Reach.CAUSAL: 2, Reach.DOCUMENT: 8, Reach.WINDOW: 16}[reach]
+    least = {Reach.DOCUMENT: 8, Reach.WINDOW: 16}.get(reach, 2)
     return max(least, units_in_l2, int(0.83 * target.multiprocessors / math.sqrt(steps)))
 
 

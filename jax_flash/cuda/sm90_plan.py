@@ -19,6 +19,7 @@ MAX_HEAD_DIM = 256
 
 _TRANSPOSER_BYTES_PER_WARPGROUP = 4096
 _QUEUE_AND_BARRIER_BYTES = 896
+_ADDEND_BYTES_PER_ROW = 32
 # What a consumer thread can spend on matrix products, leaving the rest for addresses and mods.
 _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 192, 208
 
@@ -31,6 +32,7 @@ class HopperTiling(Tiling):
     operand_stages: int = 2
     parcel_stages: int = 0
     borrows_transposers: bool = False
+    adds_terms: bool = False  # see addends.cuh
 
     @property
     def warpgroups(self) -> int:
@@ -59,6 +61,7 @@ class HopperTiling(Tiling):
         values = _tile_bytes(self.columns, self.value_dim)
         if self.holds_keys:
             total = keys * self.held_stages + values + queries * self.stream_stages
+            total += self.adds_terms * _ADDEND_BYTES_PER_ROW * self.rows * (self.stream_stages + 1)
         else:
             total = queries * self.held_stages + (keys + values) * self.stream_stages
         total += self._operand_stage_bytes * self.operand_stages + _QUEUE_AND_BARRIER_BYTES
@@ -96,6 +99,7 @@ class HopperTiling(Tiling):
             "kOperandStages": self.operand_stages if self.operands else 0,
             "kOperandStageBytes": self._operand_stage_bytes,
             "kOperandTiles": self._operand_tiles,
+            "kAddsTerms": self.adds_terms,
             "kBorrowsTransposers": self.borrows_transposers,
         }
 
@@ -126,6 +130,7 @@ class HopperPlanner:
     sizes: Sizes
     operands: tuple[Footprint, ...]
     reach: Reach
+    has_plain_scores: bool = True  # no score function and no dropout
 
     def forward(self) -> Tiling:
         return self._choose(self._forward_tilings())
@@ -152,7 +157,7 @@ class HopperPlanner:
             # Narrow heads spend longer in the softmax than in the products, so a third warpgroup
             # pays unless many of its rows are wasted.
             padding = round_up(self.sizes.rows, 192) / round_up(self.sizes.rows, 128)
-            is_mostly_edge = self.reach == Reach.CAUSAL and self.sizes.rows < 1024
+            is_mostly_edge = self.reach != Reach.ALL and self.sizes.rows < 1024
             if padding < 1.2 and not self.reach.is_local and not is_mostly_edge:
                 yield self._tiling(Makes.OUTPUT, 192, 128, held_stages=2)
                 yield self._tiling(Makes.OUTPUT, 192, 128)
@@ -178,7 +183,8 @@ class HopperPlanner:
             return
         # The two warpgroups split a tile of the queries' gradient by rows or by 64-column chunks.
         rows, key_dim = (128, key_dim) if widest <= 64 else (64, max(key_dim, 80))
-        for parcels, operands, held in itertools.product((2, 1), repeat=3):
+        adding = (self.has_plain_scores, False)
+        for parcels, operands, held, adds_terms in itertools.product(*[(2, 1)] * 3, adding):
             yield self._tiling(
                 Makes.QUERIES | Makes.KEYS | Makes.VALUES,
                 rows,
@@ -187,6 +193,7 @@ class HopperPlanner:
                 held_stages=held,
                 operand_stages=operands,
                 parcel_stages=parcels,
+                adds_terms=adds_terms,
             )
 
     def _wide_tilings(self) -> Iterator[HopperTiling]:

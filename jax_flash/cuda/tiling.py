@@ -28,7 +28,8 @@ class Reach(enum.Enum):
     """Roughly which keys a query sees."""
 
     ALL = enum.auto()
-    CAUSAL = enum.auto()  # or a mask, which tends to hide as much
+    CAUSAL = enum.auto()
+    MASKED = enum.auto()  # which tends to hide as much
     WINDOW = enum.auto()
     DOCUMENT = enum.auto()
 
@@ -38,7 +39,9 @@ class Reach(enum.Enum):
             return cls.WINDOW
         if problem.segments is not None:
             return cls.DOCUMENT
-        return cls.ALL if problem.band.upper is None and problem.mask is None else cls.CAUSAL
+        if problem.band.upper is not None:
+            return cls.CAUSAL
+        return cls.ALL if problem.mask is None else cls.MASKED
 
     @property
     def is_local(self) -> bool:
@@ -76,6 +79,7 @@ class Tiles:
     def constants(self) -> dict[str, Constant]:
         return {
             "kIsHopper": False,
+            "kAddsTerms": False,
             "kTileRows": self.rows,
             "kTileColumns": self.columns,
             "kKeyDim": self.key_dim,

@@ -10,21 +10,26 @@ namespace jax_flash {
 
 struct Item {
   int unit, tile;
+  bool is_reversed;  // whether its unit starts its tiles from the last
 };
 
 // Numbers the items. A unit is what shares its inputs, such as a head, and has `tiles` items.
 // The units of a section fit in L2 together, and all start their first tiles before any its second.
 struct ItemOrder {
   u32* ticket;
-  int units, tiles, section;
-  int smaller_units;  // after these, each section has one more, so that none is left short
+  int units, tiles;
+  int early_units, early_section, late_section;  // sections come in two sizes
+  int reverses_early;
 
   Item operator[](u32 number) const {
-    const u32 skipped = number < u32(smaller_units) * tiles ? 0 : smaller_units;
-    const u32 size = section + (skipped > 0);
+    const bool is_early = number < u32(early_units) * tiles;
+    const u32 skipped = is_early ? 0 : early_units, size = is_early ? early_section : late_section;
     const u32 first_unit = skipped + (number - skipped * tiles) / (size * tiles) * size;
-    const u32 within = number - first_unit * tiles;
-    return {int(first_unit + within % size), int(within / size)};
+    const u32 count = is_early ? min(size, early_units - first_unit) : size;
+    const u32 within = number - first_unit * tiles, place = within / count;
+    const bool is_reversed = kRanksVisits && is_early && reverses_early;
+    return {int(first_unit + within % count), int(is_reversed ? tiles - 1 - place : place),
+            is_reversed};
   }
 
   // The whole warp calls this. Items start in ticket order, whatever order blocks start in.
@@ -67,13 +72,16 @@ struct Parts {
 // The order in which an item takes its row tiles. Neighbouring items should reach a tile at about
 // the same time, while it is in L2, so all walk down from the last. Under a window, where each has
 // a different last tile, they walk down from a multiple of the window's width and wrap around.
+// Reversed items walk up from the diagonal, so each is born ahead of the one that waits for it.
 struct RowWalk {
-  int last, count, skipped;
+  int start, count, skipped, direction = -1;
 
-  static RowWalk of(const Band& band, int column, Range part) {
+  static RowWalk of(const Band& band, Item item, Range part) {
+    const int column = item.tile * kTileColumns;
     const Range reach = band.row_tiles(column);
     const int first = max(reach.begin, part.begin), end = min(reach.end, part.end);
     if (first >= end) return {part.begin, 0, 0};
+    if (item.is_reversed) return {first, end - first, 0, 1};
     if constexpr (!kHasLower) return {end - 1, end - first, 0};
     // Both ends are moved up alike, so that they are not negative.
     const u32 origin = ceil_div(max(band.upper, 0), kTileRows) * kTileRows;
@@ -84,7 +92,7 @@ struct RowWalk {
   }
 
   int operator[](int i) const {
-    return last - (i + skipped) + (i + skipped >= max(count, 1) ? count : 0);
+    return start + direction * (i + skipped - (i + skipped >= max(count, 1) ? count : 0));
   }
 };
 
@@ -97,10 +105,10 @@ inline void for_column_item(const Call& call, Item item, const Parts& parts, Tak
   const int part = first_head / heads * parts.of_rows + u32(item.unit) % parts.of_rows;
   const int first_tile = u32(item.unit) % parts.of_rows * parts.row_tiles;
   const Band band = Band::of(call, example);
-  const auto rows =
-      RowWalk::of(band, item.tile * kTileColumns, {first_tile, first_tile + parts.row_tiles});
+  const auto rows = RowWalk::of(band, item, {first_tile, first_tile + parts.row_tiles});
   take(rows.count * heads, [&](u32 i) {
-    return step_at(call, band, example, first_head + i % heads, rows[i / heads], item.tile, part);
+    return step_at(call, band, example, first_head + i % heads, rows[i / heads], item.tile, part,
+                   item.is_reversed);
   });
 }
 

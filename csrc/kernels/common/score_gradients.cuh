@@ -14,7 +14,9 @@ struct alignas(8) RowTerms {
   float shift[2], delta[2], base[2];
 };
 
-// `terms` are the tile's, in shared memory.
+// `terms` are the tile's, in shared memory. With kAddsTerms, the products have already
+// subtracted `delta` from the cotangents, and added `shift / gain` to the scores unless they are
+// far.
 template <bool kTransposed>
 struct ScoreGradients : Scores<kTransposed> {
   using At = typename Scores<kTransposed>::At;
@@ -41,12 +43,13 @@ struct ScoreGradients : Scores<kTransposed> {
       UNROLL
       for (int i = 0; i < N; ++i) {
         const float base = term(&RowTerms::base, i);
-        if (base != 0) scores[i] = fminf(scores[i] - base, cap);
+        const float addend = kAddsTerms ? __fdividef(term(&RowTerms::shift, i), gain) : -0.0f;
+        if (base != 0) scores[i] = fminf(scores[i] - base, cap) + addend;
       }
     }
     UNROLL
     for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], gain, term(&RowTerms::shift, i)));
+      scores[i] = fast_exp2(fmaf(scores[i], gain, kAddsTerms ? -0.0f : term(&RowTerms::shift, i)));
     }
   }
 
@@ -128,6 +131,7 @@ struct ScoreGradients : Scores<kTransposed> {
     using Field = float (RowTerms::*)[2];
     if constexpr (kTransposed) {
       return [this](Field field, int i) {
+        if (kAddsTerms && field == &RowTerms::delta) return 0.0f;
         const auto [own, more] = this->at(i).tile_row;
         return widen_from_pair<Float32>((terms + own / 2)[more / 2].*field, more % 2,
                                         [](auto* at) { return *at; });

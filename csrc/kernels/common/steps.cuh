@@ -9,13 +9,13 @@ namespace jax_flash {
 enum StepFlags : int {
   kVisited = 1,    // unset only in the one step of an item that sees nothing
   kPartial = 2,    // some pairs are hidden
-  kFinalKeys = 4,  // no later column tile is visited by these rows
+  kFinalKeys = 4,  // no later item is visited by these rows
   kFirst = 8,      // of its item
   kLast = 16,
   kDone = 32,  // not a step: the block has no more work
 };
 
-// Above the flags, a visit holds how many earlier column tiles these rows visit.
+// Above the flags, a visit holds how many earlier items these rows visit.
 // Only the kernel that sums the queries' gradient across blocks needs that, or kFinalKeys.
 inline constexpr int kRankShift = 6;
 inline constexpr bool kRanksVisits = kMakesQueries && kMakesKeys;
@@ -103,37 +103,39 @@ inline TileBits* map_row(const Call& call, int example, int head, int row_tile) 
   return map.bits + (slab * call.row_tiles() + row_tile) * ceil_div(call.column_tiles(), 32);
 }
 
-inline int visit(bool partial, int earlier, bool is_final) {
-  return kVisited | (partial ? kPartial : 0) | (is_final ? kFinalKeys : 0) | earlier << kRankShift;
+// The rows also visit this many column tiles to the `left` and to the `right`.
+inline int visit(bool partial, int left, int right, bool is_reversed) {
+  const int earlier = is_reversed ? right : left, later = is_reversed ? left : right;
+  return kVisited | (partial ? kPartial : 0) | (later ? 0 : kFinalKeys) | earlier << kRankShift;
 }
 
-inline int visit_by_map(const TileBits* row, Range reach, int tile) {
+inline int visit_by_map(const TileBits* row, Range reach, int tile, bool is_reversed) {
   const TileBits own = row[tile / 32];
   const u32 bit = 1u << tile % 32;
   if (!(own.visible & bit)) return 0;
-  int earlier = __popc(own.visible & (bit - 1));
-  u32 later = own.visible / 2 >> tile % 32;
+  int left = __popc(own.visible & (bit - 1)), right = __popc(own.visible / 2 >> tile % 32);
   if constexpr (kRanksVisits) {
     NO_UNROLL
     for (int word = reach.begin / 32; word < ceil_div(reach.end, 32); ++word) {
-      const u32 visible = __ldg(&row[word].visible);
-      earlier += word < tile / 32 ? __popc(visible) : 0;
-      later |= word > tile / 32 ? visible : 0;
+      const int visible = __popc(__ldg(&row[word].visible));
+      left += word < tile / 32 ? visible : 0;
+      right += word > tile / 32 ? visible : 0;
     }
   }
-  return visit(own.hidden & bit, earlier, !later);
+  return visit(own.hidden & bit, left, right, is_reversed);
 }
 
 // The step at these tiles. Its flags are 0 if no pair in it is visible.
 inline Step step_at(const Call& call, const Band& band, int example, int head, int row_tile,
-                    int column_tile, int part = 0) {
+                    int column_tile, int part = 0, bool is_reversed = false) {
   const int row = row_tile * kTileRows, column = column_tile * kTileColumns;
   const Range reach = band.column_tiles(row);
   int flags = 0;
   if (reach.contains(column_tile)) {
-    flags = kHasTileMap ? visit_by_map(map_row(call, example, head, row_tile), reach, column_tile)
+    flags = kHasTileMap ? visit_by_map(map_row(call, example, head, row_tile), reach, column_tile,
+                                       is_reversed)
                         : visit(!band.covers(call, row, column), column_tile - reach.begin,
-                                column_tile + 1 == reach.end);
+                                reach.end - 1 - column_tile, is_reversed);
   }
   // Rows past the array's end have no weight, but a score function may make NaN of them.
   if (kIsBackward && kHasScore && flags && row + kTileRows > call.rows) flags |= kPartial;

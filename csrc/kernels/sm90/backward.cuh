@@ -115,8 +115,10 @@ struct Backward {
   void differentiate(Rounded& rounded_weights, Rounded& rounded_cotangents) {
     float scores[kTileRows / 2], cotangents[kTileRows / 2];
     QueryTiles& queries = shared.queries[n];
-    multiply_rows(scores, shared.keys[item], 64 * warpgroup, queries.query());
-    multiply_rows(cotangents, shared.values, 64 * warpgroup, queries.out_cotangent());
+    const TileAddends& addends = shared.addends[n];
+    multiply_rows(scores, shared.keys[item], 64 * warpgroup, queries.query(), addends.to_scores);
+    multiply_rows(cotangents, shared.values, 64 * warpgroup, queries.out_cotangent(),
+                  addends.to_cotangents);
     const auto tile = shared.tile(p.in.call, n, warp);
     if constexpr (!kSumsAreLong) far = tile.is_any_far();
     shared.operand_pipeline.wait(n);

@@ -41,8 +41,7 @@ struct Inputs {
           if constexpr (kIsBackward) {
             out_cotangent.load(call, tiles.out_cotangent(), barrier, step.example, step.row,
                                step.head, is_last_use);
-            const i64 row = call.flat_head(step.example, step.head) * padded_rows + step.row;
-            load_bytes(&tile_terms, terms + (row >> 1), sizeof(tile_terms), barrier);
+            load_bytes(&tile_terms, terms_of(step), sizeof(tile_terms), barrier);
           }
         },
         [&](int row) { return holds_query_padding(call, step, step.row + row); },
@@ -66,11 +65,7 @@ struct Inputs {
 
   // For tiles that have to wait for a buffer.
   void prefetch_queries(const Step& step) const {
-    if (is_elected()) {
-      query.prefetch<QueryTile>(call, step.example, step.row, step.head);
-      if constexpr (kIsBackward)
-        out_cotangent.prefetch<CotangentTile>(call, step.example, step.row, step.head);
-    }
+    if (is_elected()) query.prefetch<QueryTile>(call, step.example, step.row, step.head);
   }
 
   void prefetch_keys(const Step& step) const {
@@ -78,6 +73,10 @@ struct Inputs {
       key.prefetch<KeyTile>(call, step.example, step.column, key_head(step));
       value.prefetch<ValueTile>(call, step.example, step.column, key_head(step));
     }
+  }
+
+  const RowTerms* terms_of(const Step& step) const {
+    return terms + ((call.flat_head(step.example, step.head) * padded_rows + step.row) >> 1);
   }
 
   int key_head(const Step& step) const { return u32(step.head) / call.group; }

@@ -2,6 +2,7 @@
 // backward.cuh, which also has kMakesQueries, and wide_backward.cuh.
 #pragma once
 
+#include "sm90/addends.cuh"
 #include "sm90/outbox.cuh"
 #include "sm90/step_queue.cuh"
 
@@ -34,6 +35,8 @@ struct Shared {
   Stages<OperandStage, kOperandStages> operands;
   Stages<Factors, !kMakesQueries> factors;
   Stages<Transposer, kMakesQueries ? 0 : kConsumerWarps> transposers;
+  // With a stage to spare, so that they are filled before the loader waits for room.
+  Stages<TileAddends, kAddsTerms ? kStreamStages + 1 : 0> addends;
   Stages<TileTerms, kStreamStages> terms;
   StepQueue steps;
   Pipeline<kHeldStages> key_pipeline;
@@ -67,6 +70,7 @@ inline void load(const Inputs& in, Shared& shared) {
   for (u32 n = 0, item = 0; steps.has(n); ++n) {
     const int flags = steps.flags(n);
     if (!kMakesQueries && flags & kFirst) in.prefetch_keys(steps[n]);
+    if constexpr (kAddsTerms) shared.addends[n].fill(in.terms_of(steps[n]), in.call.scale * kLog2E);
     Barrier& filled = shared.query_pipeline.acquire(n);
     steps.taken.arrive_as_warp();
     in.load_queries(loader, filled, steps[n], shared.queries[n], shared.terms[n]);

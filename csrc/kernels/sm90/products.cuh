@@ -50,10 +50,11 @@ constexpr u32 along_row(int step) {
 }
 constexpr u32 down_rows(int step) { return step * 128; }
 
-// result = left[first : first + 64] @ right.T
-template <int kLeftRows, int kRightRows, int kDepth>
+// result = left[first : first + 64] @ right.T, plus any `addends`
+template <int kLeftRows, int kRightRows, int kDepth, class... Addends>
 inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows, kDepth>& left,
-                          u32 first, const Tile<kRightRows, kDepth>& right) {
+                          u32 first, const Tile<kRightRows, kDepth>& right,
+                          const Addends&... addends) {
   const u32 a = describe(left, 0, first), b = describe(right);
   begin_product();
   wgmma_overwrite<false>(result, a, b);
@@ -61,6 +62,7 @@ inline void multiply_rows(float (&result)[kRightRows / 2], const Tile<kLeftRows,
   for (int step = 1; step < kDepth / 16; ++step) {
     wgmma<false>(result, a + along_row<kLeftRows>(step), b + along_row<kRightRows>(step));
   }
+  (addends.add_to(result), ...);
   end_product();
 }
 
