@@ -52,8 +52,9 @@ def per_pair(problem: Problem, by_head: Array, by_key_head: Array) -> Array:
 
 
 def transposed(by_head: Array, key_heads: int) -> Array:
-    """The left side of `per_key`. XLA's fast product on a CPU cannot transpose it itself."""
-    return _grouped(by_head, key_heads).mT
+    """The left side of `per_key`. XLA's fast product on a CPU cannot transpose it itself,
+    and the barrier keeps XLA from choosing a slower one that can."""
+    return lax.optimization_barrier(_grouped(by_head, key_heads).mT)
 
 
 def per_key(problem: Problem, left: Array, weights: Array) -> Array:
