@@ -27,7 +27,7 @@ from benchmarks.usage.cases import GROUPS, USUAL, XLA, Case, training
 from benchmarks.worker import UNTUNED_PRODUCTS
 
 RUNS = 5
-RUN_SECONDS = 0.01
+RUN_SECONDS = 0.05
 START_UP = "start-up"
 # XLA aborts if it records cuDNN's dropout in a CUDA graph.
 XLA_FLAGS = f"{UNTUNED_PRODUCTS} --xla_gpu_enable_command_buffer=-CUDNN"
@@ -74,6 +74,8 @@ def _first_values(results: Any) -> np.ndarray:
 
 def _alternately(calls: Sequence[Callable[[], Any]]) -> list[float]:
     def seconds(call: Callable[[], Any], count: int) -> float:
+        # XLA frees a program's memory after it returns, which would be charged to the next one.
+        jax.block_until_ready(call())
         start = time.perf_counter()
         for _ in range(count - 1):
             call()
