@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from harness import Expected, assert_close, bfloat16, check, expect, float16, random_call, run
+from harness import (
+    Expected,
+    assert_close,
+    bfloat16,
+    check,
+    expect,
+    float16,
+    float32,
+    random_call,
+    run,
+)
 from harness.calls import check_each, run_each
 from harness.draws import with_outliers
 from harness.options import gpu
@@ -140,6 +150,16 @@ def test_common_offset_in_keys_and_values(backend, family, offset, limit):
     error = np.linalg.norm(dq - right) / np.linalg.norm(right)
     print(f"dq is off by {error:.2%}")
     assert error < limit
+
+
+def test_common_offset_in_float32_at_the_default_precision(backend):
+    """On a GPU that is TF32. A row term that did not round the cotangent alike would give 18%."""
+    call = random_call(1, 512, N=1, H=128, dtype=float32, precision="default")
+    call = call.replace(k=call.k + float32.type(8), v=call.v + float32.type(8))
+    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
+    error = np.linalg.norm(dq - right) / np.linalg.norm(right)
+    print(f"dq is off by {error:.2%}")
+    assert error < 0.05
 
 
 @pytest.mark.parametrize(("T", "S"), [(300, 300), gpu(3, 3000)], ids=["training", "split keys"])

@@ -22,6 +22,7 @@ def call_of(thread):
 
 def test_eight_threads_trace_compile_and_run_at_once(backend):
     expected, calls = zip(*(expect(call_of(thread)) for thread in range(THREADS)), strict=True)
+    is_on_cpu = jax.default_backend() == "cpu"
     barrier = threading.Barrier(THREADS, timeout=300)
 
     def work(call):
@@ -35,5 +36,5 @@ def test_eight_threads_trace_compile_and_run_at_once(backend):
             for results in repeats:
                 assert_close(results, right)
                 # A GPU sums a table's gradient with atomics.
-                ordered = [name for name in first if name != "dtable" or backend == "xla"]
+                ordered = [name for name in first if name != "dtable" or is_on_cpu]
                 assert_same_bits(*({name: x[name] for name in ordered} for x in (results, first)))

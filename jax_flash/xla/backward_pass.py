@@ -24,12 +24,13 @@ class _Sums(NamedTuple):
 class _Strip(NamedTuple):
     query: Array
     row_max: Array
-    # These two are divided by the row's denominator, so that its weights need not be.
+    # The weights are not divided by the row's denominator. This includes it, and the scale.
+    factor: Array
     out_cotangent: Array
     # What the softmax subtracts from the cotangent of each of the row's weights.
     offset: Array
     transposed_query: Array
-    transposed_out_cotangent: Array
+    transposed_out_cotangent: Array  # divided by the denominator
 
 
 def backward(
@@ -46,7 +47,8 @@ def backward(
     # XLA's maximum may pass over NaN, which the sum still shows.
     sees_keys = (saved.row_max != -jnp.inf) | jnp.isnan(saved.denominator)
     out_cotangent = jnp.where(sees_keys.mT[..., None], cotangents.out, 0)
-    row_term = (unrounded(saved) * out_cotangent.astype(dtype)).sum(-1).mT
+    multiplied = _as_multiplied(problem, schedule, out_cotangent)
+    row_term = (unrounded(saved) * multiplied.astype(dtype)).sum(-1).mT
     offset = row_term
     if cotangents.residual is not None:
         offset -= jnp.where(sees_keys, cotangents.residual, 0)
@@ -56,9 +58,10 @@ def backward(
         real = cut(sees_keys, first.in_rows)[..., None]
         row_max, normaliser, offset = (cut(array, first.in_rows)[..., None] for array in by_row)
         query = scores.load(inputs.query, first.in_query, real)
-        cotangent = scores.load(out_cotangent, first.in_query) * normaliser
-        transposed = (scores.transposed(x, first.key_heads.size) for x in (query, cotangent))
-        strip = _Strip(query, row_max, cotangent, offset * normaliser, *transposed)
+        cotangent = scores.load(multiplied, first.in_query)
+        normalised = scores.load(out_cotangent, first.in_query) * normaliser
+        transposed = (scores.transposed(x, first.key_heads.size) for x in (query, normalised))
+        strip = _Strip(query, row_max, problem.scale * normaliser, cotangent, offset, *transposed)
         added = visibility.for_each_tile(
             problem,
             inputs,
@@ -87,12 +90,23 @@ def backward(
     )
 
 
+def _as_multiplied(problem: Problem, schedule: Schedule, cotangent: Array) -> Array:
+    """The row term must cancel what the products make of the cotangent, so it needs their rounding.
+
+    Otherwise an offset in the values and the keys ruins the queries' gradient.
+    """
+    if cotangent.dtype != jnp.float32 or not schedule.may_round_operands:
+        return cotangent
+    identity = jnp.eye(cotangent.shape[-1], dtype=cotangent.dtype)
+    return jnp.einsum("...x,xy->...y", cotangent, identity, precision=problem.precision)
+
+
 def _add_tile(problem: Problem, inputs: Inputs, strip: _Strip, tile: Tile, sums: _Sums) -> _Sums:
     block = scores.compute_scores(problem, inputs, tile, strip.query)
     weights = scores.relative_weights(problem.scale, block.masked, strip.row_max)
     kept = scores.drop(problem, block.grid, weights)
     kept_cotangent = scores.per_pair(problem, strip.out_cotangent, block.value)
-    cotangent = problem.scale * (kept * kept_cotangent - weights * strip.offset)
+    cotangent = strip.factor * (kept * kept_cotangent - weights * strip.offset)
 
     operands = sums.operands
     if problem.score is not None:

@@ -32,6 +32,8 @@ class Schedule:
     scores: int
     # Reverse mode needs loops of a fixed length.
     reversible: bool = False
+    # Whether a float32 product may use fewer bits, such as TF32's.
+    may_round_operands: bool = False
 
     def loop(
         self, steps: Index, limit: int, body: Callable[[Index, Carry], Carry], carry: Carry
@@ -53,7 +55,7 @@ class Schedule:
 
 # A CPU wants a tile that stays in its cache; an accelerator wants few, large operations.
 CPU = Schedule(rows=512, columns=512, scores=2**20)
-ACCELERATOR = Schedule(rows=1024, columns=1024, scores=2**24)
+ACCELERATOR = Schedule(rows=1024, columns=1024, scores=2**24, may_round_operands=True)
 
 
 class Span(NamedTuple):
