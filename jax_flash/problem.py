@@ -121,9 +121,9 @@ class Outputs(NamedTuple):
     out: Array  # (*B, T, N, Hv), out_dtype
     row_max: Array  # (*B, N, T), float32 (float64 for float64 inputs)
     row_sum: Array  # (*B, N, T), likewise, before dropout and without the sink
-    # Only for the backward pass: the output before the epilogue, as two terms in the query's dtype.
+    # Only for the backward pass: the output before the epilogue, in the query's dtype.
     rounded: Array | None = None  # None unless `keeps_rounded`
-    remainder: Array | None = None  # None unless `keeps_remainder`
+    remainder: Array | None = None  # its next eight bits; None unless `keeps_remainder`
 
 
 def keeps_rounded(problem: Problem, query_dtype: np.dtype) -> bool:
@@ -133,6 +133,11 @@ def keeps_rounded(problem: Problem, query_dtype: np.dtype) -> bool:
 
 def keeps_remainder(query_dtype: np.dtype) -> bool:
     return query_dtype.itemsize == 2
+
+
+def remainder_type(out_shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    """Two features to an element: on a GPU, an int8 input slows XLA's fused sums fivefold."""
+    return jax.ShapeDtypeStruct((*out_shape[:-1], -(-out_shape[-1] // 2)), np.int16)
 
 
 class Saved(NamedTuple):

@@ -1,5 +1,7 @@
 """Scores and values at which a softmax in few bits goes wrong."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import (
@@ -13,7 +15,7 @@ from harness import (
     random_call,
     run,
 )
-from harness.calls import check_each, run_each
+from harness.calls import attention_on, check_each, run_each
 from harness.draws import with_outliers
 from harness.options import gpu
 
@@ -183,3 +185,22 @@ def test_nan_in_a_visible_bias_shows(backend):
     out = run(backend, random_call(1, 300, bias=bias, is_causal=True))["out"]
     assert np.flatnonzero(np.isnan(out).all((0, 2, 3))).tolist() == [0, 200]
     assert np.isnan(out).sum() == 2 * out[0, 0].size
+
+
+@pytest.mark.parametrize(("dtype", "Hv"), [(bfloat16, 5), (float16, 72), gpu(bfloat16, 128)])
+@pytest.mark.parametrize(("T", "S"), [(70, 2), gpu(2, 3000)], ids=["training", "split keys"])
+def test_an_epilogue_is_pulled_back_from_eight_more_bits(backend, family, dtype, Hv, T, S):
+    """Equal scores leave the output a mean of the values, and the gate's gradient is that mean."""
+    call = random_call(2, T, S, Hv=Hv, dtype=dtype)
+    gate = np.ones(call.out_cotangent.shape, float32)
+
+    def total(gate):
+        def epilogue(out, b, h, q_idx, d_idx):
+            return out * gate[b, q_idx, h, d_idx]
+
+        out = attention_on(backend)(0 * call.q, call.k, call.v, epilogue=epilogue)
+        return out.astype(float32).sum()
+
+    mean = call.v.astype(np.float64).mean(1, keepdims=True)
+    error = np.abs(jax.jit(jax.grad(total))(gate) - mean)
+    assert (error <= float(jnp.finfo(dtype).eps) / 200 * np.abs(mean) + 1e-7).all()

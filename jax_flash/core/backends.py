@@ -24,6 +24,7 @@ from jax_flash.problem import (
     Problem,
     Saved,
     keeps_remainder,
+    remainder_type,
 )
 
 
@@ -113,7 +114,10 @@ def _compile_backward(kernels: ModuleType, problem: Problem, types: Inputs) -> N
         *leading, _ = inputs.query.shape
         out = jnp.zeros((*leading, inputs.value.shape[-1]), inputs.query.dtype)
         by_row = jnp.zeros(leading, np.float32).mT
-        saved = Saved(out, out if keeps_remainder(out.dtype) else None, by_row, by_row)
+        remainder = (
+            jnp.zeros_like(remainder_type(out.shape)) if keeps_remainder(out.dtype) else None
+        )
+        saved = Saved(out, remainder, by_row, by_row)
         return kernels.backward(problem, inputs, saved, Cotangents(out, None), ())
 
     jax.eval_shape(run, types)

@@ -10,9 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_flash.core.backends import Executor
 from jax_flash.core.operation import Argument, Operation, PyTree, Result
+
+
+def has_tangent(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def _without_integers(results: PyTree) -> PyTree:
+    return jax.tree.map(lambda result: result if has_tangent(result) else None, results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +48,7 @@ class _Derivative(Operation):
             leaves, tree = jax.tree.flatten(arguments)
             for position, array in zip(self.perturbed, arrays, strict=True):
                 leaves[position] = array
-            return self.inner.run(executor, jax.tree.unflatten(tree, leaves))
+            return _without_integers(self.inner.run(executor, jax.tree.unflatten(tree, leaves)))
 
         return function
 
@@ -54,7 +63,7 @@ class Jvp(_Derivative):
         return inner, self._select(inner)
 
     def results(self, arguments: PyTree) -> PyTree:
-        return self.inner.results(arguments[0])
+        return _without_integers(self.inner.results(arguments[0]))
 
     def run(self, executor: Executor, arguments: PyTree) -> PyTree:
         primals, tangents = arguments
@@ -67,7 +76,7 @@ class Vjp(_Derivative):
     name = "vjp"
 
     def describe(self, arguments: PyTree) -> PyTree:
-        results = self.inner.results(arguments[0])
+        results = _without_integers(self.inner.results(arguments[0]))
         cotangents = jax.tree.map(lambda result: Argument(result.layout), results)
         return self._describe_inner(arguments[0]), cotangents
 

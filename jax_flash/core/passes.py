@@ -19,6 +19,7 @@ from jax_flash.problem import (
     Saved,
     keeps_remainder,
     keeps_rounded,
+    remainder_type,
 )
 from jax_flash.xla import output
 from jax_flash.xla.grid import pull_back
@@ -58,13 +59,14 @@ class Forward(Operation):
 
     def results(self, arguments: Inputs) -> Outputs:
         dtype = arguments.query.dtype
-        term = _by_feature(arguments, dtype) if self.for_backward else None
+        rounded = _by_feature(arguments, dtype)
+        remainder = _like(Layout.QUERY, remainder_type(rounded.shape))
         return Outputs(
             _by_feature(arguments, self.problem.out_dtype),
             _by_row(arguments),
             _by_row(arguments),
-            rounded=term if keeps_rounded(self.problem, dtype) else None,
-            remainder=term if keeps_remainder(dtype) else None,
+            rounded if self.for_backward and keeps_rounded(self.problem, dtype) else None,
+            remainder if self.for_backward and keeps_remainder(dtype) else None,
         )
 
     def run(self, executor: Executor, arguments: Inputs) -> Outputs:

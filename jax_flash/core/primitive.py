@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_flash.core import sharding
 from jax_flash.core.backends import Executor
-from jax_flash.core.derivatives import Jvp, Vjp
+from jax_flash.core.derivatives import Jvp, Vjp, has_tangent
 from jax_flash.core.operation import Call, Operation, Placement, PyTree
 from jax_flash.core.passes import Forward
 
@@ -75,18 +74,21 @@ def _batch(
 
 def _jvp(
     arrays: Sequence[Array], tangents: Sequence[Any], *, call: Call, marker: Any
-) -> tuple[list[Array], list[Array]]:
+) -> tuple[list[Array], list[Any]]:
     perturbed = tuple(
         position
         for position, (array, tangent) in enumerate(zip(arrays, tangents, strict=True))
-        if not isinstance(tangent, ad.Zero) and jnp.issubdtype(array.dtype, jnp.floating)
+        if not isinstance(tangent, ad.Zero) and has_tangent(array)
     )
     arguments = (
         jax.tree.unflatten(call.tree, arrays),
         [tangents[position] for position in perturbed],
     )
-    tangents = bind(Jvp(call.operation, perturbed), call.placement, arguments)
-    return _bind(call, arrays), jax.tree.leaves(tangents)
+    found = iter(jax.tree.leaves(bind(Jvp(call.operation, perturbed), call.placement, arguments)))
+    results = _bind(call, arrays)
+    return results, [
+        next(found) if has_tangent(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results
+    ]
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, marker: Any) -> list[Any]:
@@ -94,7 +96,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: Call, marker: Any)
     assert isinstance(operation, Jvp)
     inner, perturbed = operation.inner, operation.perturbed
     primals, tangents = jax.tree.unflatten(call.tree, arrays)
-    tree = jax.tree.structure(inner.results(primals))
+    tree = jax.tree.structure(operation.results((primals, tangents)))
     cotangents = jax.tree.unflatten(tree, map(ad.instantiate_zeros, cotangents))
     gradients = inner.pull_back(placement, primals, perturbed, cotangents)
     if gradients is None:

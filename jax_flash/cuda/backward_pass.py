@@ -75,10 +75,9 @@ def _prepare(
     layout, first = variant.layout, tilings[0]
     sizes, heads = layout.sizes, layout.sizes.examples * layout.sizes.heads
     padded_rows = max(round_up(sizes.rows, rows) for rows in [128, *(x.rows for x in tilings)])
-    rounded, remainder, out_cotangent = jax.tree.map(
-        lambda x: pad_last_axis(x, sizes.value_features),
-        (saved.rounded, saved.remainder, cotangents.out),
-    )
+    rounded = pad_last_axis(saved.rounded, sizes.value_features)
+    out_cotangent = pad_last_axis(cotangents.out, sizes.value_features)
+    remainder = jax.tree.map(lambda x: pad_last_axis(x, sizes.value_features // 2), saved.remainder)
     terms = Result((heads, padded_rows, 3), np.float32)
     row_term = Result(saved.row_max.shape, np.float32)
     query_gradient = Result(layout.query.shape, layout.query.dtype)

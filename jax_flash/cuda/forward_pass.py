@@ -16,7 +16,14 @@ from jax_flash.cuda.layout import Layout, ceil_div, sequence_params
 from jax_flash.cuda.plan import planner
 from jax_flash.cuda.tiling import Tiles
 from jax_flash.cuda.variant import Variant
-from jax_flash.problem import Inputs, Outputs, Problem, keeps_remainder, keeps_rounded
+from jax_flash.problem import (
+    Inputs,
+    Outputs,
+    Problem,
+    keeps_remainder,
+    keeps_rounded,
+    remainder_type,
+)
 
 # A block of the merge takes this many features, and each of its warps eight splits at a time.
 _MERGE_FEATURES = 128
@@ -35,15 +42,14 @@ def forward(problem: Problem, inputs: Inputs, for_backward: bool) -> Outputs:
     else:
         arrays = _split_and_merge(call, splits, results)
 
-    def unpadded(result: Result) -> Array:
-        return arrays[result][..., : inputs.value.shape[-1]]
-
+    out = arrays[results.out][..., : inputs.value.shape[-1]]
+    pairs = remainder_type(out.shape).shape[-1]
     return Outputs(
-        unpadded(results.out),
+        out,
         arrays[results.row_max],
         arrays[results.row_sum],
-        unpadded(results.rounded) if results.rounded else None,
-        unpadded(results.remainder) if results.remainder else None,
+        arrays[results.rounded][..., : out.shape[-1]] if results.rounded else None,
+        arrays[results.remainder][..., :pairs] if results.remainder else None,
     )
 
 
@@ -59,12 +65,15 @@ class _Results(NamedTuple):
         sizes, dtype = variant.layout.sizes, variant.layout.query.dtype
         batch = (*leading, *variant.layout.batch.shape)
         shape = (*batch, sizes.rows, sizes.heads, sizes.value_features)
+        remainder = remainder_type(shape)
         return cls(
             Result(shape, variant.problem.out_dtype),
             Result(shape, dtype)
             if for_backward and keeps_rounded(variant.problem, dtype)
             else None,
-            Result(shape, dtype) if for_backward and keeps_remainder(dtype) else None,
+            Result(remainder.shape, remainder.dtype)
+            if for_backward and keeps_remainder(dtype)
+            else None,
             Result((*batch, sizes.heads, sizes.rows), np.float32),
             Result((*batch, sizes.heads, sizes.rows), np.float32),
         )

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jax_flash.problem import Inputs, Outputs, Problem, Saved, keeps_remainder, keeps_rounded
 from jax_flash.xla.grid import Grid, indices
+from jax_flash.xla.remainder import remainder_of, restore
 from jax_flash.xla.scores import working_dtype
 
 
@@ -42,14 +43,13 @@ def finish(
     if for_backward and keeps_rounded(problem, dtype):
         rounded = exact.astype(dtype)
     if for_backward and keeps_remainder(dtype):
-        # XLA may drop a cast to 16 bits and back, but never this.
-        nearest = lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
-        remainder = (exact - nearest).astype(dtype)
-        # Nor may it drop the casts that the remainder makes up for.
+        remainder = remainder_of(exact, dtype)
+        # XLA must not drop the casts that the remainder makes up for.
         out, rounded = lax.optimization_barrier((out, rounded))
     return Outputs(out, row_max, row_sum, rounded, remainder)
 
 
 def unrounded(saved: Saved) -> Array:
-    exact = saved.rounded.astype(working_dtype(saved.rounded.dtype))
-    return exact if saved.remainder is None else exact + saved.remainder.astype(exact.dtype)
+    if saved.remainder is None:
+        return saved.rounded.astype(working_dtype(saved.rounded.dtype))
+    return restore(saved.rounded, saved.remainder)

@@ -76,6 +76,12 @@ inline void store_if(bool condition, void* to, uint4 x) {
       "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
 
+inline void store_if(bool condition, void* to, uint2 x) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
+                   u32{condition}),
+               "l"(to), "r"(x.x), "r"(x.y));
+}
+
 // Where a warp's rows go, and how many rows and columns exist from there on.
 struct Window {
   i64 offset, row_stride;
@@ -107,9 +113,38 @@ struct Sequences {
   }
 };
 
-// A warp's own shared memory, through which 16-bit rows become whole 128-byte lines.
+// A warp's own shared memory, through which 8 rows of 64 narrow elements become whole lines.
 struct Transposer {
   uint4 pieces[8][8];
+
+  // `pair(j)` is the thread's part of the j-th eight columns.
+  template <int kGroups, class MakePair>
+  void put(MakePair pair) {
+    constexpr int kPerMatrix = 4 / sizeof(pair(0));
+    const auto matrix = [&](int m) -> u32 {
+      const auto part = [&](int j) -> u32 { return j < kGroups ? pair(j) : 0; };
+      return kPerMatrix == 1 ? part(m) : __byte_perm(part(2 * m), part(2 * m + 1), 0x5410);
+    };
+    UNROLL
+    for (int m = 0; m * kPerMatrix < kGroups; m += 4) {
+      store_matrices(&at(lane() % 8, m + lane() / 8), matrix(m), matrix(m + 1), matrix(m + 2),
+                     matrix(m + 3));
+    }
+  }
+
+  // The j-th eight elements of a row.
+  template <int kBytesEach>
+  auto take(u32 row, u32 j) {
+    if constexpr (kBytesEach == 2) {
+      return at(row, j);
+    } else {
+      const uint4 both = at(row, j / 2);
+      const u32 own = j % 2 ? 0x7632 : 0x5410;
+      return uint2{__byte_perm(both.x, both.y, own), __byte_perm(both.z, both.w, own)};
+    }
+  }
+
+ private:
   uint4& at(u32 row, u32 piece) { return pieces[row][piece ^ row]; }
 };
 
@@ -118,7 +153,7 @@ struct Transposer {
 template <class Format, int N, class MakePair>
 inline void store_pairs(void* array, const Window& to, Transposer* transposer, MakePair pair) {
   auto* const elements = static_cast<typename Format::Bits*>(array);
-  if constexpr (sizeof(*elements) != 2 || !kIsHopper) {
+  if constexpr (sizeof(*elements) > 2 || !kIsHopper) {
     UNROLL
     for (int i = 0; i < N; i += 2) {
       const int row = lane_row() + 8 * half_of(i), column = lane_column() + offset_of(i);
@@ -130,28 +165,23 @@ inline void store_pairs(void* array, const Window& to, Transposer* transposer, M
   } else {
     const int line = lane() / 8, piece = lane() % 8, columns = min(to.columns, 2 * N);
     auto* const mine = elements + to.offset + line * to.row_stride + 8 * piece;
-    UNROLL
-    for (int first = 0; first < N; first += 32) {
+    static_for<ceil_div(N, 32)>([&](auto chunk) {
+      constexpr int kFirst = 32 * decltype(chunk)::value;
       UNROLL
       for (int half = 0; half < 2; ++half) {
-        const auto matrix = [&](int j) {
-          return first + 4 * j < N ? pair(first + 4 * j + 2 * half) : 0;
-        };
         __syncwarp();
-        UNROLL
-        for (int j = 0; j < 8 && first + 4 * j < N; j += 4) {
-          store_matrices(&transposer->at(lane() % 8, j + lane() / 8), matrix(j), matrix(j + 1),
-                         matrix(j + 2), matrix(j + 3));
-        }
+        transposer->put<(N - kFirst < 32 ? N - kFirst : 32) / 4>(
+            [&](int j) { return pair(kFirst + 4 * j + 2 * half); });
         __syncwarp();
         UNROLL
         for (int j = 0; j < 8; j += 4) {
-          const int row = 8 * half + j, column = 2 * first;
+          const int row = 8 * half + j, column = 2 * kFirst;
           store_if((line + row < to.rows) & (8 * piece + column < columns),
-                   mine + row * to.row_stride + column, transposer->at(j + line, piece));
+                   mine + row * to.row_stride + column,
+                   transposer->take<sizeof(*elements)>(j + line, piece));
         }
       }
-    }
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 // The end of the forward pass for a fragment of 16 queries: normalise, apply the epilogue, store.
 #pragma once
 
+#include "common/remainder.cuh"
 #include "common/softmax.cuh"
 #include "common/steps.cuh"
 
@@ -82,14 +83,11 @@ struct Outputs {
       }
       store(Output{}, out, [&](int i) { return finished[i / 2]; });
     }
-    const auto nearest = [&](int i) { return Element::pack(output[i], output[i + 1]); };
-    if (kOutIsRounded || rounded) store(Element{}, kOutIsRounded ? out : rounded, nearest);
-    if (sizeof(Element::Bits) == 2 && remainder) {
-      store(Element{}, remainder, [&](int i) {
-        const float2 taken = unpack<Element>(nearest(i));
-        return Element::pack(output[i] - taken.x, output[i + 1] - taken.y);
-      });
-    }
+    const auto store_as = [&](auto format, void* array) {
+      store(format, array, [&](int i) { return format.pack(output[i], output[i + 1]); });
+    };
+    if (kOutIsRounded || rounded) store_as(Element{}, kOutIsRounded ? out : rounded);
+    if (sizeof(Element::Bits) == 2 && remainder) store_as(Remainder{}, remainder);
   }
 };
 

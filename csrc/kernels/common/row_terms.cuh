@@ -1,13 +1,16 @@
 // Prepares the backward pass: each query's `RowTerms`, and the zeros that later kernels start from.
 #pragma once
 
+#include "common/remainder.cuh"
 #include "common/score_gradients.cuh"
 
 namespace jax_flash {
 
 struct Params {
   Call call;
-  const uint4 *rounded, *remainder, *out_cotangent;
+  const uint4* rounded;
+  const uint2* remainder;
+  const uint4* out_cotangent;
   const float *row_max, *denominator, *residual_cotangent;
   const float* known_term;  // the dot product below, if kTermIsKnown
   RowTerms* terms;
@@ -30,18 +33,23 @@ inline float dot_piece(const Params& p, i64 at) {
   struct Piece {
     Pair<Format> pairs[16 / sizeof(Pair<Format>)];
   };
+  struct Remainders {
+    Remainder::Bits pairs[4][2];
+  };
   constexpr bool kHasRemainder = sizeof(typename Format::Bits) == 2;
   const auto rounded = reinterpret<Piece>(__ldcs(p.rounded + at));
-  const auto remainder = kHasRemainder ? reinterpret<Piece>(__ldcs(p.remainder + at)) : Piece{};
+  const auto remainder =
+      kHasRemainder ? reinterpret<Remainders>(__ldcs(p.remainder + at)) : Remainders{};
   const auto cotangent = reinterpret<Piece>(__ldg(p.out_cotangent + at));
   float sum = 0;
   UNROLL
   for (int i = 0; i < 16 / sizeof(Pair<Format>); ++i) {
-    const float2 high = unpack<Format>(rounded.pairs[i]), low = unpack<Format>(remainder.pairs[i]);
+    const float2 nearest = unpack<Format>(rounded.pairs[i]);
     float2 other = unpack<Format>(cotangent.pairs[i]);
     if constexpr (kIsSame<Format, TensorFloat32>)
       other = {Format::round(other.x), Format::round(other.y)};
-    sum = fmaf(high.y + low.y, other.y, fmaf(high.x + low.x, other.x, sum));
+    sum = fmaf(Remainder::restore(nearest.x, remainder.pairs[i][0]), other.x, sum);
+    sum = fmaf(Remainder::restore(nearest.y, remainder.pairs[i][1]), other.y, sum);
   }
   return sum;
 }
