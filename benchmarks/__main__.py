@@ -1,7 +1,8 @@
 """Times jax_flash beside the installed peers, and prints a table of times and ratios.
 
 Each result is checked against NumPy. On a GPU a time is the sum over a call's kernels, from
-CUPTI, averaged over ten calls; elsewhere it is wall time. The exit status is 1 if jax_flash failed.
+CUPTI, averaged over ten calls, or five rounds of ten if they are long; elsewhere it is wall time.
+The exit status is 1 if jax_flash failed.
 """
 
 from __future__ import annotations

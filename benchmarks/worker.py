@@ -25,6 +25,8 @@ from benchmarks.turns import turn
 from benchmarks.workloads import Workload, make_inputs
 
 REPEATS = 10
+# Ten calls this long can reach the power limit, at a moment that varies. They get more rounds.
+LONG_CALL_MICROSECONDS, LONG_CALL_ROUNDS = 4000, 5
 
 _ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 # Matrix products go to cuBLAS, which needs no tuning.
@@ -134,9 +136,7 @@ def _measure(
             with noting_failure(name):
                 call_with = call_with or runner.bind(w, inputs)
                 found[name] = _time(runner, call_with(name, inputs.cotangent), method.wall_time)
-                # Long calls reach the power limit, the sooner for what ran before, so each
-                # leaves the GPU at rest for the next.
-                rested = time.monotonic() + min(60e-6 * (found[name].microseconds or 0), 0.5)
+                rested = time.monotonic() + _seconds_of_rest(found[name].microseconds or 0)
                 if method.checked:
                     samples[name] = runner.sample(w, name, call_with(name, sparse))
                     keep = runner.dropout_mask(w)
@@ -150,6 +150,11 @@ def _measure(
     return found
 
 
+def _seconds_of_rest(microseconds: float) -> float:
+    """Long calls reach the power limit the sooner for what ran before."""
+    return min(60e-6 * microseconds, 0.5)
+
+
 def _time(runner: Any, call: Any, wall_time: bool) -> Measurement:
     if wall_time:
         runner.run(call)
@@ -157,9 +162,15 @@ def _time(runner: Any, call: Any, wall_time: bool) -> Measurement:
         for _ in range(REPEATS):
             runner.run(call)
         return Measurement(1e6 * (time.perf_counter() - start) / REPEATS)
-    by_kernel: dict[str, float] = collections.defaultdict(float)
-    for kernel, microseconds in runner.kernel_times(call, REPEATS):
-        by_kernel[kernel] += microseconds / REPEATS
-    if not by_kernel:
+    times = runner.kernel_times(call, REPEATS)
+    if not times:
         raise RuntimeError("the profiler saw no kernels")
+    each = sum(microseconds for _, microseconds in times) / REPEATS
+    rounds = LONG_CALL_ROUNDS if each > LONG_CALL_MICROSECONDS else 1
+    for _ in range(rounds - 1):
+        time.sleep(_seconds_of_rest(each))
+        times += runner.kernel_times(call, REPEATS)
+    by_kernel: dict[str, float] = collections.defaultdict(float)
+    for kernel, microseconds in times:
+        by_kernel[kernel] += microseconds / (rounds * REPEATS)
     return Measurement(sum(by_kernel.values()), dict(by_kernel))
