@@ -15,7 +15,7 @@ from harness import (
     random_call,
     run,
 )
-from harness.calls import attention_on, check_each, run_each
+from harness.calls import attention_on, check_each, dq_error_with_offset, run_each
 from harness.draws import with_outliers
 from harness.options import gpu
 
@@ -147,21 +147,13 @@ def test_row_of_minus_infinity_is_empty(backend):
 def test_common_offset_in_keys_and_values(backend, family, offset, limit):
     """A row term taken from the rounded output would give errors of 10% and 160%."""
     call = random_call(1, 512, N=1, H=128)
-    call = call.replace(k=call.k + bfloat16.type(offset), v=call.v + bfloat16.type(offset))
-    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
-    error = np.linalg.norm(dq - right) / np.linalg.norm(right)
-    print(f"dq is off by {error:.2%}")
-    assert error < limit
+    assert dq_error_with_offset(backend, call, offset) < limit
 
 
 def test_common_offset_in_float32_at_the_default_precision(backend):
     """On a GPU that is TF32. A row term that did not round the cotangent alike would give 18%."""
     call = random_call(1, 512, N=1, H=128, dtype=float32, precision="default")
-    call = call.replace(k=call.k + float32.type(8), v=call.v + float32.type(8))
-    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
-    error = np.linalg.norm(dq - right) / np.linalg.norm(right)
-    print(f"dq is off by {error:.2%}")
-    assert error < 0.05
+    assert dq_error_with_offset(backend, call, 8) < 0.05
 
 
 @pytest.mark.parametrize(("T", "S"), [(300, 300), gpu(3, 3000)], ids=["training", "split keys"])

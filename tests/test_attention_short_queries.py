@@ -6,14 +6,12 @@ from harness import (
     assert_same_bits,
     bfloat16,
     check,
-    expect,
     float16,
     float32,
     normal,
     random_call,
-    run,
 )
-from harness.calls import check_forward, run_each
+from harness.calls import check_forward, dq_error_with_offset, run_each
 from harness.masks import real_tokens
 from harness.options import band, dropout, filled, gated, gpu, prefix_lm, relative_table
 
@@ -118,6 +116,4 @@ def test_gradients_with_every_option(backend, T):
 
 def test_gradients_use_an_unrounded_output(backend):
     call = random_call(1, 4, 2048, N=4, K=1, H=128)
-    call = call.replace(k=call.k + bfloat16.type(8), v=call.v + bfloat16.type(8))
-    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
-    assert np.linalg.norm(dq - right) / np.linalg.norm(right) < 0.12
+    assert dq_error_with_offset(backend, call, 8) < 0.12

@@ -74,7 +74,7 @@ def _first_values(results: Any) -> np.ndarray:
 
 def _alternately(calls: Sequence[Callable[[], Any]]) -> list[float]:
     def seconds(call: Callable[[], Any], count: int) -> float:
-        # XLA frees a program's memory after it returns, which would be charged to the next one.
+        # Untimed, so that what the other program left to do is not charged to this one.
         jax.block_until_ready(call())
         start = time.perf_counter()
         for _ in range(count - 1):

@@ -10,17 +10,15 @@ from __future__ import annotations
 from typing import NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_flash.core.derivatives import has_tangent
 from jax_flash.problem import Inputs
 
 
 def forbid_jvp(inputs: Inputs) -> Inputs:
-    return jax.tree.map(
-        lambda x: _primal.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, inputs
-    )
+    return jax.tree.map(lambda x: _primal.bind(x) if has_tangent(x) else x, inputs)
 
 
 def _refuse(*_: object) -> NoReturn:

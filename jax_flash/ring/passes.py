@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_flash.core import reverse_mode, statistics
+from jax_flash.core.derivatives import has_tangent
 from jax_flash.core.reverse_mode import Request, Results, Wanted
 from jax_flash.problem import Cotangents, Inputs, Outputs, Saved
 from jax_flash.ring.pairs import Description, Shard
@@ -65,7 +66,7 @@ def _backward_rule(ring: Ring, kept: tuple[Shard, Saved, Any], given: Results) -
         tuple(
             position
             for position, array in enumerate(shard.captured)
-            if flags.captured[position] and jnp.issubdtype(array.dtype, jnp.floating)
+            if flags.captured[position] and has_tangent(array)
         ),
     )
     resident, sums = ring.route.circulate(step, shard.visitor, *step.start())

@@ -130,6 +130,16 @@ def check(backend, call):
     return results
 
 
+def dq_error_with_offset(backend, call, offset):
+    """The relative error of dq once the keys and the values share this offset."""
+    offset = call.k.dtype.type(offset)
+    call = call.replace(k=call.k + offset, v=call.v + offset)
+    dq, right = run(backend, call)["dq"].astype(np.float64), expect(call)[0]["dq"].value
+    error = np.linalg.norm(dq - right) / np.linalg.norm(right)
+    print(f"dq is off by {error:.2%}")
+    return error
+
+
 def check_forward(backend, call):
     """`check` with no backward pass, which spares its kernels and most of the oracle's work."""
     __tracebackhide__ = True
